@@ -1,0 +1,1 @@
+//! Internal to tensorkiln: kernel IR to machine code through Cranelift.

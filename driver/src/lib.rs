@@ -1,0 +1,1 @@
+//! Internal to tensorkiln: graphs to something that runs or links.

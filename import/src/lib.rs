@@ -1,0 +1,1 @@
+//! Internal to tensorkiln: files to graphs and tensors.

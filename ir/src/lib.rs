@@ -1,0 +1,25 @@
+//! Internal to tensorkiln, with no stable interface: the three IRs as data.
+//!
+//! A [`Graph`] is typed dataflow over tensors. The compiler turns it into a [`Program`]: a
+//! sequence of actions, and a [`kernel::Module`] of SSA functions that the back ends translate.
+
+pub mod abi;
+mod array;
+mod bytes;
+mod dim;
+mod dtype;
+mod error;
+pub mod graph;
+pub mod kernel;
+pub mod limits;
+pub mod program;
+pub mod target;
+
+pub use array::{Array, Element};
+pub use bytes::{Bytes, WeakBytes};
+pub use dim::{Atom, Dim, Index, Symbol, Term};
+pub use dtype::{DType, Scalar};
+pub use error::{Error, Result};
+pub use graph::{Graph, Node, Op, Origin, TensorType, Value};
+pub use program::Program;
+pub use target::{Cpu, Isa, Target};

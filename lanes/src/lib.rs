@@ -1,0 +1,1 @@
+//! Internal to tensorkiln: micro-kernel arithmetic, written once for every vector width.

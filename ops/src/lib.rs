@@ -1,0 +1,1 @@
+//! Internal to tensorkiln: the graph builder, compositions and gradients.

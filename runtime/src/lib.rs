@@ -1,0 +1,1 @@
+//! Internal to tensorkiln: running a compiled program.

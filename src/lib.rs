@@ -1,0 +1,1 @@
+//! A native compiler for tensor graphs on CPUs.
