@@ -19,6 +19,11 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[Value]) -> Result<Tensor
         }
         _ => rule(op, &operands.iter().map(|&value| &graph[value].ty).collect::<Vec<_>>())?,
     };
+    checked(ty)
+}
+
+/// Refuses a type that is past the limits.
+pub(super) fn checked(ty: TensorType) -> Result<TensorType> {
     ensure!(ty.rank() <= MAX_RANK, "{} axes are more than the limit of {MAX_RANK}", ty.rank());
     let mut bytes = ty.dtype.size() as i64;
     for size in ty.shape.iter().filter_map(Dim::as_const) {
@@ -29,7 +34,7 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[Value]) -> Result<Tensor
     Ok(ty)
 }
 
-fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
+pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
     let like = |x: &TensorType, dtype| TensorType { dtype, shape: x.shape.clone() };
     Ok(match (op, operands) {
         (Op::Input(_, ty), []) => ty.clone(),

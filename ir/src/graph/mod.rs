@@ -5,13 +5,17 @@
 //! treat each node and each body alone.
 
 mod infer;
+mod interpret;
 mod op;
+mod print;
 mod specialize;
+mod verify;
 
 use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
 
+pub use interpret::{HostFn, evaluate, interpret, interpret_with};
 pub use op::{Binary, Compare, Conv, HostCall, Op, Reduction, Tiled, Unary, Window};
 
 use crate::{Array, DType, Dim, Result, Symbol};
