@@ -1,1 +1,20 @@
-//! Internal to tensorkiln: the graph builder, compositions and gradients.
+//! Internal to tensorkiln, with no stable interface: the graph builder, and the compositions and
+//! gradients that every front end shares.
+//!
+//! Each file adds methods to [`Builder`]. Axes are counted from 0: see [`Builder::axis`].
+
+mod activation;
+mod builder;
+mod control;
+mod elementwise;
+mod fold;
+mod indexing;
+mod normalize;
+mod product;
+mod reduce;
+mod view;
+
+pub use builder::Builder;
+pub use control::{Body, Scope};
+pub use elementwise::Operand;
+pub use product::Sliding;

@@ -1,0 +1,284 @@
+//! Branches and loops.
+//!
+//! A body is first built in the graph around it, where it can read any earlier value, and is then
+//! split off into a closed graph. Its own values mean nothing after that.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tensorkiln_ir::graph::Guard;
+use tensorkiln_ir::{DType, Dim, Error, Graph, Node, Op, Result, Symbol, TensorType, Value};
+
+use crate::Builder;
+use crate::builder::late_number;
+
+/// Where a body starts.
+#[derive(Debug)]
+pub struct Scope {
+    nodes: usize,
+    guards: usize,
+    late_sizes: usize,
+}
+
+/// The nodes and guards that were split off, still reading values of the graph around them.
+#[derive(Debug)]
+pub struct Body {
+    start: usize,
+    /// How many late sizes had been named before it began.
+    late_sizes: usize,
+    nodes: Vec<Node>,
+    guards: Vec<Guard>,
+    outputs: Vec<Value>,
+    types: Vec<TensorType>,
+}
+
+impl Body {
+    /// The types of its outputs.
+    pub fn types(&self) -> &[TensorType] {
+        &self.types
+    }
+}
+
+/// The outer values that bodies read, each list in the graph's order.
+#[derive(Default)]
+struct Captures {
+    passed: Vec<Value>,
+    copied: Vec<Value>,
+}
+
+impl Builder {
+    /// Starts a body. [`Builder::end_body`] must follow, even after an error.
+    pub fn begin_body(&mut self) -> Scope {
+        Scope {
+            nodes: self.graph.nodes().len(),
+            guards: self.graph.guards.len(),
+            late_sizes: self.late_sizes,
+        }
+    }
+
+    /// Splits off all that was added since `scope` began.
+    pub fn end_body(&mut self, scope: Scope, outputs: Result<Vec<Value>>) -> Result<Body> {
+        let types = outputs.iter().flatten().map(|&value| self.ty(value).clone()).collect();
+        let nodes = self.split_off(scope.nodes);
+        let guards = self.graph.guards.split_off(scope.guards);
+        for guard in &guards {
+            self.known_guards.remove(&guard.condition);
+        }
+        Ok(Body {
+            start: scope.nodes,
+            late_sizes: scope.late_sizes,
+            nodes,
+            guards,
+            outputs: outputs?,
+            types,
+        })
+    }
+
+    /// The body that `build` adds.
+    pub fn body(&mut self, build: impl FnOnce(&mut Self) -> Result<Vec<Value>>) -> Result<Body> {
+        let scope = self.begin_body();
+        let outputs = build(self);
+        self.end_body(scope, outputs)
+    }
+
+    /// Runs one of two bodies, by a bool of one element.
+    pub fn cond(
+        &mut self,
+        condition: Value,
+        if_true: impl FnOnce(&mut Self) -> Result<Vec<Value>>,
+        if_false: impl FnOnce(&mut Self) -> Result<Vec<Value>>,
+    ) -> Result<Vec<Value>> {
+        let origin = self.origin().clone();
+        let bodies = [Ok(self.body(if_true)?), Ok(self.body(if_false)?)];
+        self.set_origin(origin);
+        self.branch(condition, bodies)
+    }
+
+    /// Runs the first body if `condition` holds, else the second. One of the two may be an
+    /// error, which becomes a fault only if that side is taken.
+    pub fn branch(&mut self, condition: Value, bodies: [Result<Body>; 2]) -> Result<Vec<Value>> {
+        let results = match &bodies {
+            [Err(error @ Error::NeedsValue(_)), _]
+            | [_, Err(error @ Error::NeedsValue(_))]
+            | [Err(error), Err(_)] => return Err(error.clone()),
+            [Ok(a), Ok(b)] => self.join_types(a, b)?,
+            [Ok(only), Err(_)] | [Err(_), Ok(only)] => self.join_types(only, only)?,
+        };
+        let condition = self.condition(condition)?;
+        let captures = self.captures(bodies.iter().flatten());
+        let close = |body: &Result<Body>| match body {
+            Ok(body) => self.close(body, 0, &captures),
+            Err(error) => {
+                let inputs = captures.passed.iter().map(|&value| self.ty(value).clone());
+                Graph::failing(inputs, &results, &error.to_string())
+            }
+        };
+        let bodies = [Arc::new(close(&bodies[0])?), Arc::new(close(&bodies[1])?)];
+        let operands = [vec![condition], captures.passed].concat();
+        self.push_several(Op::If { bodies, results }, &operands)
+    }
+
+    /// The types that can hold the outputs of either body.
+    fn join_types(&mut self, a: &Body, b: &Body) -> Result<Vec<TensorType>> {
+        if a.types.len() != b.types.len() {
+            let (a, b) = (a.types.len(), b.types.len());
+            return Err(self.error(format!("one branch yields {a} tensors, and the other {b}")));
+        }
+        let is_own = |symbol: &Symbol| late_number(symbol) > a.late_sizes;
+        let mut results = a.types.clone();
+        for (result, other) in results.iter_mut().zip(&b.types) {
+            if (result.dtype, result.rank()) != (other.dtype, other.rank()) {
+                return Err(
+                    self.error(format!("one branch yields {result}, and the other {other}"))
+                );
+            }
+            for (size, other) in result.shape.iter_mut().zip(&other.shape) {
+                if size != other || size.symbols().iter().any(is_own) {
+                    let bound = size.upper_bound().zip(other.upper_bound());
+                    *size = self.late_symbol(bound.map(|(a, b)| a.maximum(b))).into();
+                }
+            }
+        }
+        Ok(results)
+    }
+
+    /// While the condition holds, `step` maps the carried values to the next condition and the
+    /// next carried values. `condition` is the first. Gives the last carried values.
+    ///
+    /// If a size turns out to vary, `step` is called again, with a late size in its place.
+    pub fn while_loop(
+        &mut self,
+        condition: Value,
+        carried: &[Value],
+        mut step: impl FnMut(&mut Self, &[Value]) -> Result<(Value, Vec<Value>)>,
+    ) -> Result<Vec<Value>> {
+        let origin = self.origin().clone();
+        let mut types: Vec<TensorType> = carried.iter().map(|&x| self.ty(x).clone()).collect();
+        loop {
+            let body = self.body(|b| {
+                let current = b.carried(&types)?;
+                let (again, next) = step(b, &current)?;
+                Ok([vec![again], next].concat())
+            });
+            self.set_origin(origin.clone());
+            if let Some(results) = self.repeat(condition, carried, &mut types, body?)? {
+                return Ok(results);
+            }
+        }
+    }
+
+    /// The values that a loop carries. They must be the first nodes of its body.
+    pub fn carried(&mut self, types: &[TensorType]) -> Result<Vec<Value>> {
+        let inputs = types.iter().enumerate();
+        inputs.map(|(position, ty)| self.push(Op::Input(position, ty.clone()), &[])).collect()
+    }
+
+    /// Makes the loop whose body began with [`Builder::carried`] of `types`, and yields (condition,
+    /// carried..). If a size varies, changes `types` and gives `None`: build the body again.
+    pub fn repeat(
+        &mut self,
+        condition: Value,
+        initial: &[Value],
+        types: &mut [TensorType],
+        body: Body,
+    ) -> Result<Option<Vec<Value>>> {
+        if body.types.len() != types.len() + 1 {
+            let (given, taken) = (body.types.len().saturating_sub(1), types.len());
+            return Err(self.error(format!("a loop carries {taken} tensors, but yields {given}")));
+        }
+        let mut settled = true;
+        for ((ty, next), &first) in types.iter_mut().zip(&body.types[1..]).zip(initial) {
+            if (ty.dtype, ty.rank()) != (next.dtype, next.rank()) {
+                return Err(self.error(format!("a loop carries {ty}, but yields {next} for it")));
+            }
+            for ((size, next), first) in ty.shape.iter_mut().zip(&next.shape).zip(self.shape(first))
+            {
+                if *size == first && size != next {
+                    (*size, settled) = (self.late_symbol(None).into(), false);
+                }
+            }
+        }
+        if !settled {
+            return Ok(None);
+        }
+        let condition = self.condition(condition)?;
+        let captures = self.captures([&body]);
+        let mut graph = self.close(&body, types.len(), &captures)?;
+        let again = graph.outputs[0].value;
+        if graph[again].ty.dtype != DType::Bool || graph[again].ty.count() != 1 {
+            return Err(
+                self.error(format!("a condition must be one bool, not {}", graph[again].ty))
+            );
+        }
+        if graph[again].ty.rank() > 0 {
+            graph.outputs[0].value =
+                graph.push(Op::Reshape(Vec::new()), &[again], self.origin())?;
+        }
+        let operands = [&[condition], initial, &captures.passed].concat();
+        self.push_several(Op::While(Arc::new(graph)), &operands).map(Some)
+    }
+
+    fn condition(&mut self, x: Value) -> Result<Value> {
+        if self.dtype(x) != DType::Bool || self.ty(x).count().differs_from(&Dim::ONE) {
+            return Err(self.error(format!("a condition must be one bool, not {}", self.ty(x))));
+        }
+        self.reshape(x, &[])
+    }
+
+    /// Sorts what `bodies` read into operands and copies. Constants and rearrangements of them
+    /// are copied, since the compiler packs only the weights that it sees to be constant.
+    fn captures<'a>(&self, bodies: impl IntoIterator<Item = &'a Body>) -> Captures {
+        let mut read = Vec::new();
+        for body in bodies {
+            let values = body.nodes.iter().flat_map(|node| &node.operands).chain(&body.outputs);
+            read.extend(values.filter(|value| value.position() < body.start));
+        }
+        let may_copy = |node: &Node| match node.op {
+            Op::Constant(_) | Op::Sizes(_) | Op::Iota(_) => true,
+            Op::Concat(_) | Op::Pad { .. } | Op::Cast(_) => node.ty.fixed_shape().is_some(),
+            _ => node.op.is_view(),
+        };
+        let sources = self.reach(&read, may_copy);
+        let mut constants = FxHashSet::default();
+        for value in sources {
+            let node = &self.graph[value];
+            if may_copy(node) && node.operands.iter().all(|operand| constants.contains(operand)) {
+                constants.insert(value);
+            }
+        }
+        let (passed, constant): (Vec<_>, Vec<_>) =
+            read.into_iter().partition(|value| !constants.contains(value));
+        Captures { passed: self.reach(&passed, |_| false), copied: self.reach(&constant, |_| true) }
+    }
+
+    /// `roots` and the operands of every node reached that is to be followed, sorted.
+    fn reach(&self, roots: &[Value], follow: impl Fn(&Node) -> bool) -> Vec<Value> {
+        let (mut found, mut pending) = (FxHashSet::default(), roots.to_vec());
+        while let Some(value) = pending.pop() {
+            if found.insert(value) && follow(&self.graph[value]) {
+                pending.extend(&self.graph[value].operands);
+            }
+        }
+        let mut found: Vec<Value> = found.into_iter().collect();
+        found.sort_unstable();
+        found
+    }
+
+    /// The closed graph of a body whose first `carried` nodes are inputs.
+    fn close(&self, body: &Body, carried: usize, captures: &Captures) -> Result<Graph> {
+        let (mut graph, mut moved) = (Graph::default(), FxHashMap::default());
+        let mut own = (body.start..).zip(&body.nodes);
+        let outer = |value: &Value| (value.position(), &self.graph[*value]);
+        for (position, node) in own.by_ref().take(carried).chain(captures.passed.iter().map(outer))
+        {
+            moved.insert(position, graph.input("", node.ty.clone())?);
+        }
+        for (position, node) in captures.copied.iter().map(outer).chain(own) {
+            let operands: Vec<Value> = node.operands.iter().map(|v| moved[&v.position()]).collect();
+            moved.insert(position, graph.push(node.op.clone(), &operands, &node.origin)?);
+        }
+        body.outputs.iter().for_each(|value| graph.output("", moved[&value.position()]));
+        graph.guards = body.guards.clone();
+        Ok(graph)
+    }
+}
