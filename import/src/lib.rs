@@ -1,1 +1,4 @@
-//! Internal to tensorkiln: files to graphs and tensors.
+//! Internal to tensorkiln, with no stable interface: files to graphs and tensors.
+
+pub mod onnx;
+pub mod tensors;

@@ -1,0 +1,147 @@
+//! A decoded model file: what can be learned from it before any node is converted.
+
+use std::path::Path;
+
+use rustc_hash::FxHashSet;
+use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, Result, bail};
+
+use super::external::ExternalFiles;
+use super::{proto, tensor};
+use crate::tensors::failed_download;
+
+/// An ONNX file, decoded but not yet imported. Opening one reads no weights.
+pub struct Model {
+    pub(super) graph: proto::Graph,
+    pub(super) opsets: Vec<proto::Opset>,
+    pub(super) functions: Vec<proto::Function>,
+    pub(super) metadata: Vec<(String, String)>,
+    bytes: Bytes,
+    external: ExternalFiles,
+}
+
+/// An input as the file declares it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Input {
+    /// Its name.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// A number or a named size for each axis; `None` if the file does not even give the rank.
+    /// An axis that is unnamed, negative or called `?` gets a name of its own, as in `image.2`.
+    pub shape: Option<Vec<Dim>>,
+}
+
+impl Model {
+    /// Maps and decodes the file at `path`. External data is looked for in its folder.
+    pub fn open(path: &Path) -> Result<Self> {
+        let external = ExternalFiles::new(Some(path));
+        Self::decode(Bytes::map(path)?, external).map_err(|error| error.at(path.display()))
+    }
+
+    /// Decodes a model in memory. It reads no file: see [`Model::lend`].
+    pub fn from_bytes(bytes: Bytes) -> Result<Self> {
+        Self::decode(bytes, ExternalFiles::new(None))
+    }
+
+    /// Gives the contents of the external file that the model calls `location`.
+    pub fn lend(&mut self, location: &str, contents: Bytes) {
+        self.external.lend(location, contents);
+    }
+
+    fn decode(bytes: Bytes, external: ExternalFiles) -> Result<Self> {
+        if let Some(cause) = failed_download(&bytes).or_else(|| other_format(&bytes)) {
+            bail!("this is not an ONNX model: {cause}");
+        }
+        let model: proto::Model = proto::decode(&bytes, "an ONNX model")?;
+        let Some(graph) = model.graph else { bail!("this is not an ONNX model: it has no graph") };
+        let text = |entry: proto::Entry| (entry.key, String::from_utf8_lossy(&entry.value).into());
+        let metadata = model.metadata.into_iter().map(text).collect();
+        let (opsets, functions) = (model.opsets, model.functions);
+        Ok(Self { graph, opsets, functions, metadata, bytes, external })
+    }
+
+    /// The inputs that have no initializer, in the file's order.
+    pub fn inputs(&self) -> Result<Vec<Input>> {
+        let graph = &self.graph;
+        let sparse = graph.sparse_initializers.iter().filter_map(|sparse| sparse.values.as_ref());
+        let weights: FxHashSet<&str> =
+            graph.initializers.iter().chain(sparse).map(|tensor| &*tensor.name).collect();
+        let shapes =
+            graph.inputs.iter().filter_map(|i| i.ty.as_ref()?.tensor.as_ref()?.shape.as_ref());
+        let taken = shapes.flat_map(|shape| &shape.axes).map(|axis| &*axis.name).collect();
+        let real = graph.inputs.iter().filter(|input| !weights.contains(&*input.name));
+        real.map(|input| {
+            declared(input, &taken).map_err(|error| error.at(format!("input {:?}", input.name)))
+        })
+        .collect()
+    }
+
+    /// The names of the outputs, in the file's order.
+    pub fn outputs(&self) -> impl Iterator<Item = &str> {
+        self.graph.outputs.iter().map(|output| &*output.name)
+    }
+
+    /// The bytes that hold a tensor's elements, wherever they are, if they are stored raw.
+    pub(super) fn raw(&self, stored: &proto::Tensor, bits: usize) -> Result<Bytes> {
+        if !stored.is_external() {
+            return Ok(tensor::raw(stored, &self.bytes));
+        }
+        let needed = tensor::shape(&stored.dims)?.into_iter().fold(bits, usize::saturating_mul);
+        self.external.read(stored, needed.div_ceil(8))
+    }
+
+    pub(super) fn array(&self, stored: &proto::Tensor) -> Result<Array> {
+        let array = || {
+            if !stored.is_external() {
+                return tensor::inline(stored, &self.bytes);
+            }
+            let dtype = tensor::dtype(stored.data_type.into())?;
+            Array::new(dtype, tensor::shape(&stored.dims)?, self.raw(stored, 8 * dtype.size())?)
+        };
+        array().map_err(|error| error.at(format!("tensor {:?}", stored.name)))
+    }
+
+    pub(super) fn sparse_array(&self, stored: &proto::SparseTensor) -> Result<Array> {
+        let (Some(values), Some(indices)) = (&stored.values, &stored.indices) else {
+            bail!("a sparse tensor lacks its values or its indices");
+        };
+        tensor::dense(&stored.dims, &self.array(values)?, &self.array(indices)?)
+    }
+}
+
+fn other_format(bytes: &[u8]) -> Option<&'static str> {
+    Some(match bytes {
+        [b'P', b'K', 3, 4, ..] => "it is a zip archive, such as a PyTorch checkpoint",
+        [0x1F, 0x8B, ..] => "it is compressed with gzip",
+        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "it is a NumPy array",
+        [_, _, _, _, b'O', b'R', b'T', b'M', ..] => "it is in ONNX Runtime's own format",
+        [_, _, _, _, b'T', b'F', b'L', b'3', ..] => "it is a TensorFlow Lite model",
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "it is a safetensors file, which has no graph",
+        _ => return None,
+    })
+}
+
+fn declared(input: &proto::ValueInfo, taken: &FxHashSet<&str>) -> Result<Input> {
+    let ty = input.ty.as_ref().ok_or_else(|| Error::new("it has no type"))?;
+    let tensor = match ty {
+        proto::Type { tensor: Some(tensor), .. } => tensor,
+        proto::Type { sequence: Some(_), .. } => bail!("sequences are not supported as inputs"),
+        proto::Type { map: Some(_), .. } => bail!("maps are not supported"),
+        proto::Type { optional: Some(_), .. } => bail!("optional inputs are not supported"),
+        _ => bail!("only dense tensors are supported as inputs"),
+    };
+    let size = |(position, axis): (usize, &proto::Axis)| match axis.size {
+        Some(size @ 0..) => Dim::from(size),
+        _ if !matches!(&*axis.name, "" | "?" | "-1" | "None") => Dim::named(&axis.name),
+        _ => {
+            let mut name = format!("{}.{position}", input.name);
+            while taken.contains(&*name) {
+                name.push('_');
+            }
+            Dim::named(&name)
+        }
+    };
+    let shape = tensor.shape.as_ref().map(|s| s.axes.iter().enumerate().map(size).collect());
+    Ok(Input { name: input.name.clone(), dtype: tensor::dtype(tensor.element.into())?, shape })
+}

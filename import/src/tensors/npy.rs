@@ -1,0 +1,125 @@
+//! NumPy's `.npy`, and `.npz`, which is a zip archive of those.
+//!
+//! The header is a Python dictionary, but for a plain array always one of three flat entries. It
+//! is read here as just that, since a general parser of literals can be made to recurse.
+
+use std::io::{Cursor, Read, Write};
+
+use tensorkiln_ir::graph::evaluate;
+use tensorkiln_ir::{Array, Bytes, DType, Error, Op, Result, TensorType, bail, ensure};
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+
+/// NumPy's code for a type, without the byte order.
+fn code(dtype: DType) -> Option<String> {
+    let kind = match dtype {
+        DType::BF16 => return None,
+        DType::Bool => 'b',
+        _ if dtype.is_float() => 'f',
+        _ if dtype.is_signed() => 'i',
+        _ => 'u',
+    };
+    Some(format!("{kind}{}", dtype.size()))
+}
+
+struct Header {
+    dtype: DType,
+    big_endian: bool,
+    column_major: bool,
+    shape: Vec<usize>,
+}
+
+impl Header {
+    fn parse(text: &str) -> Result<Self> {
+        let text = text.replace('"', "'");
+        let malformed = || Error::new("the npy header is malformed");
+        let entry = |key: &str| {
+            let (_, rest) = text.split_once(&format!("'{key}'"))?;
+            Some(rest.trim_start().strip_prefix(':')?.trim_start())
+        };
+        let between = |key, open, close| Some(entry(key)?.strip_prefix(open)?.split_once(close)?.0);
+        let records = entry("descr").is_some_and(|descr| descr.starts_with('['));
+        ensure!(!records, "the array holds records, not numbers");
+        let descr = between("descr", '\'', '\'').ok_or_else(malformed)?;
+        let plain = descr.trim_start_matches(['<', '>', '|', '=']);
+        let Some(dtype) = DType::ALL.into_iter().find(|&t| code(t).as_deref() == Some(plain))
+        else {
+            bail!("the NumPy type {descr:?} is not supported; use bool, an integer or a float");
+        };
+        let column_major = match entry("fortran_order") {
+            Some(flag) if flag.starts_with("True") => true,
+            Some(flag) if flag.starts_with("False") => false,
+            _ => return Err(malformed()),
+        };
+        let sizes = between("shape", '(', ')').ok_or_else(malformed)?.split_terminator(',');
+        // Python 2 wrote an L after each long integer.
+        let sizes = sizes.map(|size| size.trim().trim_end_matches('L')).filter(|s| !s.is_empty());
+        let shape = sizes.map(str::parse).collect::<Result<_, _>>().map_err(|_| malformed())?;
+        Ok(Self { dtype, big_endian: descr.starts_with('>'), column_major, shape })
+    }
+}
+
+/// The array in `bytes`, row-major and little-endian however it was stored.
+pub fn read(bytes: &Bytes) -> Result<Array> {
+    let Some(rest) = bytes.strip_prefix(MAGIC) else {
+        bail!("{}", super::failed_download(bytes).unwrap_or("this is not an npy file"));
+    };
+    let (start, length) = match *rest {
+        [1, _, a, b, ..] => (MAGIC.len() + 4, usize::from(u16::from_le_bytes([a, b]))),
+        [2 | 3, _, a, b, c, d, ..] => (MAGIC.len() + 6, u32::from_le_bytes([a, b, c, d]) as usize),
+        _ => bail!("the npy file is truncated, or of an unknown version"),
+    };
+    let Some(mut data) = bytes.slice(start + length..bytes.len()) else {
+        bail!("the npy file is truncated inside its header");
+    };
+    let Header { dtype, big_endian, column_major, shape } =
+        Header::parse(&String::from_utf8_lossy(&bytes[start..start + length]))?;
+    if big_endian {
+        let mut swapped = data.to_vec();
+        swapped.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+        data = Bytes::from_vec(swapped);
+    }
+    let array = Array::new(dtype, shape.clone(), data)?;
+    if !column_major {
+        return Ok(array);
+    }
+    let transposed = array.reshape(shape.iter().rev().copied().collect())?;
+    let reverse = Op::Permute((0..shape.len()).rev().collect());
+    evaluate(&reverse, &[&transposed], &TensorType::new(dtype, shape))
+}
+
+/// The arrays of an `.npz` archive, compressed or not, with their names.
+pub fn read_archive(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
+    let mut archive = zip::ZipArchive::new(Cursor::new(&bytes[..])).map_err(|cause| {
+        let unreadable = format!("this is not an npz file, or it is truncated: {cause}");
+        Error::new(super::failed_download(bytes).unwrap_or(&unreadable))
+    })?;
+    let count = archive.len();
+    let member = |position| {
+        let mut file = archive.by_index(position).map_err(Error::new)?;
+        let name = String::from_utf8_lossy(file.name_raw()).into_owned();
+        let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
+        let mut contents = Vec::new();
+        let array = file.read_to_end(&mut contents).map_err(Error::new);
+        let array = array.and_then(|_| read(&Bytes::from_vec(contents)));
+        Ok((name.clone(), array.map_err(|error| error.at(format!("array {name:?}")))?))
+    };
+    (0..count).map(member).collect()
+}
+
+/// Writes `array` as an `.npy` file.
+pub fn write(array: &Array, out: &mut dyn Write) -> Result<()> {
+    let Some(code) = code(array.dtype()) else {
+        bail!("npy has no {} type; use the pb or safetensors format", array.dtype());
+    };
+    let order = if array.dtype().size() == 1 { '|' } else { '<' };
+    let sizes: String = array.shape().iter().map(|size| format!("{size}, ")).collect();
+    let mut header =
+        format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
+    // The data starts at a multiple of 64, after a newline.
+    let used = MAGIC.len() + 4 + header.len() + 1;
+    header = header + &" ".repeat(used.next_multiple_of(64) - used) + "\n";
+    let length = u16::try_from(header.len()).map_err(|_| Error::new("too many axes for npy"))?;
+    let parts = [MAGIC, &[1, 0], &length.to_le_bytes(), header.as_bytes(), array.bytes()];
+    parts.into_iter().try_for_each(|part| out.write_all(part)).map_err(Error::new)
+}
