@@ -1,1 +1,3 @@
 //! Internal to tensorkiln: running a compiled program.
+
+pub mod wide;

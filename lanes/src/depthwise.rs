@@ -1,0 +1,38 @@
+//! The depthwise tile: for some pixels of one row, every channel's own sum over the taps.
+//!
+//! Its arithmetic is the float [`tile`](crate::tile)'s step. The caller leaves out the taps that
+//! fall on padding, so the input is read where it lies.
+
+/// The name of the routine `void (const Arguments *)`.
+pub const ROUTINE: &str = "tk_depthwise";
+
+/// The pixels that share each load of a weight.
+pub const PIXELS: usize = 4;
+
+/// One call of the routine. Channels are consecutive `f32`, and distances are bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Arguments {
+    /// The first pixel's first tap.
+    pub input: *const u8,
+    /// The number of pixels.
+    pub pixels: usize,
+    /// In the input, from one pixel's taps to the next one's.
+    pub pixel_step: isize,
+    /// The rows of taps.
+    pub rows: usize,
+    /// In the input, from one row of taps to the next.
+    pub row_step: isize,
+    /// The taps of each row.
+    pub columns: usize,
+    /// In the input, from one tap of a row to the next.
+    pub column_step: isize,
+    /// The first tap's weights. Those of the next tap of its row follow.
+    pub weights: *const u8,
+    /// In the weights, from one row of taps to the next.
+    pub weight_row_step: isize,
+    /// The number of channels.
+    pub channels: usize,
+    /// The sums, pixel after pixel.
+    pub output: *mut u8,
+}

@@ -1,0 +1,113 @@
+//! The batch-reduce tile, `C += sum of A[i] x B[i]`, under every matrix product and convolution.
+//!
+//! Operands are read as 32-bit words: one float, or several small integers of consecutive `k`.
+//! A is read in place through one pointer for each row, so a convolution needs no im2col copy.
+//! B comes in panels, each holding one word of every column for one `k` after another.
+
+use tensorkiln_ir::kernel::Dot;
+use tensorkiln_ir::{DType, Isa};
+
+use crate::Lanes;
+
+/// What a tile multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// `f32` by `f32`.
+    Float,
+    /// Small integers, summed as `i32`.
+    Integer(Dot),
+}
+
+impl Kind {
+    /// The kind that reads operands of these types.
+    pub fn of(a: DType, b: DType) -> Option<Self> {
+        match (a, b) {
+            (DType::F32, DType::F32) => Some(Self::Float),
+            (DType::I16, DType::I16) => Some(Self::Integer(Dot::I16)),
+            (DType::U8, DType::I8) => Some(Self::Integer(Dot::U8I8)),
+            (DType::I8, DType::I8) => Some(Self::Integer(Dot::I8)),
+            _ => None,
+        }
+    }
+
+    /// The values of `k` in one word.
+    pub const fn depth(self) -> usize {
+        match self {
+            Self::Float => 1,
+            Self::Integer(Dot::I16) => 2,
+            Self::Integer(_) => 4,
+        }
+    }
+
+    /// The name of the routine `void (const Arguments *)` for panels of `width` columns.
+    pub fn routine(self, width: usize) -> String {
+        match self {
+            Self::Float => format!("tk_tile_f32_{width}"),
+            Self::Integer(dot) => format!("tk_tile_{dot:?}_{width}").to_lowercase(),
+        }
+    }
+
+    /// `sum + a * b`, for one word in each lane.
+    #[inline(always)]
+    pub fn step<L: Lanes>(self, l: &L, sum: L::Vector, a: L::Vector, b: L::Vector) -> L::Vector {
+        match self {
+            Self::Float => l.mul_add(a, b, sum),
+            Self::Integer(dot) => l.dot(dot, sum, a, b),
+        }
+    }
+}
+
+/// The most rows of a tile. Their pointers must fit the general registers.
+pub const MAX_ROWS: usize = 6;
+
+/// The words that one pass of a tile's innermost loop covers; it prefetches one line.
+pub const UNROLL: usize = 4;
+
+/// The most vectors across a panel that leave room for [`MAX_ROWS`] rows of sums.
+pub const fn max_vectors(isa: Isa) -> usize {
+    if isa.registers() == 32 { 4 } else { 2 }
+}
+
+/// The rows of the next tile, with `left` to go. Seven and eight split evenly, since a tile of one
+/// or two rows has too few sums to hide the latency of adding to them.
+pub const fn next_rows(left: usize) -> usize {
+    match left {
+        7 | 8 => 4,
+        _ if left < MAX_ROWS => left,
+        _ => MAX_ROWS,
+    }
+}
+
+/// One call of a tile routine: some rows by some panels, over some of `k`. Distances are bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Arguments {
+    /// Where each row of A starts.
+    pub a_rows: *const *const u8,
+    /// The number of rows, at least 1.
+    pub rows: usize,
+    /// For each tap, the distance from a row's start to the tap's first word.
+    pub taps: *const isize,
+    /// The number of taps.
+    pub tap_count: usize,
+    /// Added to each tap's distance.
+    pub a_offset: isize,
+    /// The words of each tap.
+    pub run: usize,
+    /// From one word of a tap to the next.
+    pub a_step: isize,
+    /// The first panel's words for the first `k`. Those for the other `k` follow without gaps.
+    pub b: *const u8,
+    /// The number of panels.
+    pub panels: usize,
+    /// From one panel to the next.
+    pub panel_stride: isize,
+    /// The sums: for each row, the columns of one panel after another.
+    pub c: *mut u8,
+    /// From one row of sums to the next.
+    pub c_stride: isize,
+    /// Whether to add to the sums, rather than replace them.
+    pub accumulate: usize,
+    /// The B that the next call will read first, to prefetch. It may be any address.
+    pub upcoming: *const u8,
+}
