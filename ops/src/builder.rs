@@ -18,6 +18,7 @@ pub struct Builder {
     /// The size that each scalar has defined, with the node that defines it.
     known_sizes: FxHashMap<(Value, Option<Dim>), Value>,
     pub(crate) late_sizes: usize,
+    pub(crate) is_literal: bool,
 }
 
 impl Default for Builder {
@@ -36,7 +37,27 @@ impl Builder {
             known_guards: FxHashSet::default(),
             known_sizes: FxHashMap::default(),
             late_sizes: 0,
+            is_literal: false,
         }
+    }
+
+    /// A builder that merges and folds nothing, so that a gradient can be taken with respect to
+    /// any value. Copying its graph into another builder does both later.
+    pub fn literal() -> Self {
+        Self { is_literal: true, ..Self::new() }
+    }
+
+    /// Runs `build` as a [literal](Builder::literal) builder would.
+    pub(crate) fn literally<T>(&mut self, build: impl FnOnce(&mut Self) -> T) -> T {
+        let was_literal = std::mem::replace(&mut self.is_literal, true);
+        let result = build(self);
+        self.is_literal = was_literal;
+        result
+    }
+
+    /// A new value that equals `x`, and has a gradient of its own.
+    pub fn duplicate(&mut self, x: Value) -> Result<Value> {
+        self.graph.push(Op::Reshape(self.shape(x)), &[x], &self.origin)
     }
 
     /// The graph so far.
@@ -116,7 +137,7 @@ impl Builder {
 
     /// Adds a primitive as it is, with no broadcasting and no guard. Every node comes through here.
     pub fn push(&mut self, op: Op, operands: &[Value]) -> Result<Value> {
-        let mergeable = is_mergeable(&op);
+        let mergeable = is_mergeable(&op) && !self.is_literal;
         let key = (op, operands.to_vec());
         if mergeable && let Some(&value) = self.known_nodes.get(&key) {
             return Ok(value);
@@ -128,7 +149,9 @@ impl Builder {
         if is_identity {
             return Ok(operands[0]);
         }
-        if let Some(value) = self.fold(&key.0, operands)? {
+        if !self.is_literal
+            && let Some(value) = self.fold(&key.0, operands)?
+        {
             return Ok(value);
         }
         let value = self.graph.push(key.0.clone(), operands, &self.origin)?;
@@ -163,17 +186,26 @@ impl Builder {
 
     /// Makes `condition` a guard, unless it is known to hold. It is an error if it cannot hold.
     pub fn require(&mut self, condition: Condition, message: impl std::fmt::Display) -> Result<()> {
+        let origin = self.origin.clone();
+        self.guard(condition, || format!("{origin}: {message}"))
+    }
+
+    /// As [`Builder::require`], with a message that already names its origin.
+    pub(crate) fn guard(
+        &mut self,
+        condition: Condition,
+        message: impl FnOnce() -> String,
+    ) -> Result<()> {
         match condition.decide() {
             Some(true) => {}
-            Some(false) => return Err(self.error(message)),
+            Some(false) => return Err(Error::new(message())),
             None => {
                 let condition = match condition {
                     Condition::Equal(a, b) if b < a => Condition::Equal(b, a),
                     other => other,
                 };
                 if self.known_guards.insert(condition.clone()) {
-                    let message = format!("{}: {message}", self.origin).into();
-                    self.graph.guards.push(Guard { condition, message });
+                    self.graph.guards.push(Guard { condition, message: message().into() });
                 }
             }
         }

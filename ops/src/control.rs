@@ -30,12 +30,19 @@ pub struct Body {
     guards: Vec<Guard>,
     outputs: Vec<Value>,
     types: Vec<TensorType>,
+    /// The outer value that stands for the node at each of some positions.
+    hoisted: FxHashMap<usize, Value>,
 }
 
 impl Body {
     /// The types of its outputs.
     pub fn types(&self) -> &[TensorType] {
         &self.types
+    }
+
+    /// Makes the body read `outer`, which may be newer than it, in the place of its own `inner`.
+    pub fn hoist(&mut self, inner: Value, outer: Value) {
+        self.hoisted.insert(inner.position(), outer);
     }
 }
 
@@ -71,6 +78,7 @@ impl Builder {
             guards,
             outputs: outputs?,
             types,
+            hoisted: FxHashMap::default(),
         })
     }
 
@@ -232,6 +240,7 @@ impl Builder {
         for body in bodies {
             let values = body.nodes.iter().flat_map(|node| &node.operands).chain(&body.outputs);
             read.extend(values.filter(|value| value.position() < body.start));
+            read.extend(body.hoisted.values());
         }
         let may_copy = |node: &Node| match node.op {
             Op::Constant(_) | Op::Sizes(_) | Op::Iota(_) => true,
@@ -266,18 +275,30 @@ impl Builder {
 
     /// The closed graph of a body whose first `carried` nodes are inputs.
     fn close(&self, body: &Body, carried: usize, captures: &Captures) -> Result<Graph> {
-        let (mut graph, mut moved) = (Graph::default(), FxHashMap::default());
-        let mut own = (body.start..).zip(&body.nodes);
-        let outer = |value: &Value| (value.position(), &self.graph[*value]);
-        for (position, node) in own.by_ref().take(carried).chain(captures.passed.iter().map(outer))
-        {
-            moved.insert(position, graph.input("", node.ty.clone())?);
+        let (mut graph, mut outer, mut own) = (Graph::default(), FxHashMap::default(), Vec::new());
+        for node in &body.nodes[..carried] {
+            own.push(graph.input("", node.ty.clone())?);
         }
-        for (position, node) in captures.copied.iter().map(outer).chain(own) {
-            let operands: Vec<Value> = node.operands.iter().map(|v| moved[&v.position()]).collect();
-            moved.insert(position, graph.push(node.op.clone(), &operands, &node.origin)?);
+        for &value in &captures.passed {
+            outer.insert(value, graph.input("", self.ty(value).clone())?);
         }
-        body.outputs.iter().for_each(|value| graph.output("", moved[&value.position()]));
+        for &value in &captures.copied {
+            let node = &self.graph[value];
+            let operands: Vec<Value> = node.operands.iter().map(|x| outer[x]).collect();
+            outer.insert(value, graph.push(node.op.clone(), &operands, &node.origin)?);
+        }
+        let moved = |x: &Value, own: &[Value]| match x.position().checked_sub(body.start) {
+            Some(position) => own[position],
+            None => outer[x],
+        };
+        for (position, node) in (body.start..).zip(&body.nodes).skip(carried) {
+            let operands: Vec<Value> = node.operands.iter().map(|x| moved(x, &own)).collect();
+            own.push(match body.hoisted.get(&position) {
+                Some(value) => outer[value],
+                None => graph.push(node.op.clone(), &operands, &node.origin)?,
+            });
+        }
+        body.outputs.iter().for_each(|value| graph.output("", moved(value, &own)));
         graph.guards = body.guards.clone();
         Ok(graph)
     }
