@@ -1,4 +1,5 @@
 //! Internal to tensorkiln, with no stable interface: files to graphs and tensors.
 
+pub mod decoder;
 pub mod onnx;
 pub mod tensors;

@@ -1,6 +1,7 @@
 //! The typing rule of each primitive.
 
 use super::{Binary, Conv, Graph, Op, Reduction, TensorType, Tiled, Unary, Value, Window};
+use crate::encoding::ACTIVATION_BLOCK;
 use crate::limits::{MAX_RANK, MAX_TENSOR_BYTES};
 use crate::{DType, Dim, Error, Result, Symbol, bail, ensure};
 
@@ -77,6 +78,11 @@ pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
             like(x, dtype)
         }
         (Op::Contiguous, &[x]) => x.clone(),
+        (Op::Dequantize(encoding), &[x]) => {
+            let blocks = whole_blocks(x, DType::U8, encoding.block_bytes())?;
+            like(&with_axis(x, x.rank() - 1, blocks * encoding.block_len()), DType::F32)
+        }
+        (Op::Quantize, &[x]) => whole_blocks(x, DType::F32, ACTIVATION_BLOCK).map(|_| x.clone())?,
         (_, &[x]) if op.is_view() => TensorType { dtype: x.dtype, shape: view(op, x)? },
         (Op::Pad { axis, before, after, between }, &[x, fill]) => {
             scalar(fill, x.dtype)?;
@@ -274,6 +280,13 @@ fn accumulates(a: &TensorType, b: &TensorType, accumulator: DType) -> Result<()>
     let fits = types.iter().all(|t| t.is_float()) || types.iter().all(|t| t.is_integer());
     ensure!(fits, "products of {} and {} cannot be summed as {accumulator}", a.dtype, b.dtype);
     Ok(())
+}
+
+/// The number of blocks along the last axis.
+fn whole_blocks(x: &TensorType, dtype: DType, block: usize) -> Result<Dim> {
+    let blocks = x.shape.last().and_then(|size| size.exact_div(&block.into()));
+    let blocks = blocks.filter(|_| x.dtype == dtype);
+    blocks.ok_or_else(|| Error::new(format!("{x} is not made of blocks of {block} {dtype}")))
 }
 
 fn reducible(reduction: Reduction, x: &TensorType) -> Result<TensorType> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Graph, TensorType};
-use crate::{Array, DType, Dim, Scalar, Symbol};
+use crate::{Array, DType, Dim, Encoding, Scalar, Symbol};
 
 /// An elementwise function of one operand. From `Sqrt` on they take floats only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -261,6 +261,11 @@ pub enum Op {
     /// Of (data, updates, indices as for `Gather`): the data, with each update in row-major order
     /// combined into, or else replacing, the element that `Gather` would read.
     Scatter(Option<Reduction>),
+    /// The `f32` values of the `u8` blocks along the last axis. It is never folded.
+    Dequantize(Encoding),
+    /// Rounds `f32` activations as [`quantize`](crate::encoding::quantize) does. A product of this
+    /// and dequantized weights is computed in integers.
+    Quantize,
 
     /// Of (bool scalar, operands..): runs the first body if true, else the second. Both take all
     /// the operands. An axis of `results` is the same `Dim` in both bodies' outputs, or else a

@@ -83,6 +83,8 @@ impl fmt::Display for Op {
             Op::While(_) => f.write_str("while"),
             Op::Call(call) => write!(f, "call {:?}", call.name),
             Op::Result(position) => write!(f, "result {position}"),
+            Op::Dequantize(encoding) => write!(f, "dequantize {encoding}"),
+            Op::Quantize => f.write_str("quantize"),
             Op::Contiguous => f.write_str("contiguous"),
             Op::Tiled(Tiled::MatMul { .. }) => f.write_str("tiled_matmul"),
             Op::Tiled(Tiled::Depthwise(conv)) => write!(f, "depthwise {conv}"),

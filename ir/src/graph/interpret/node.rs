@@ -57,6 +57,8 @@ pub fn evaluate(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Array> 
         (Op::Scan(reduction), [x]) => sums::scan(x, *reduction),
         (Op::MatMul { accumulator }, [a, b]) => sums::matmul(a, b, *accumulator, shape),
         (Op::Conv(conv), [x, filter]) => sums::convolve(conv, x, filter, shape)?,
+        (Op::Dequantize(encoding), [blocks]) => encoding.dequantize(blocks)?,
+        (Op::Quantize, [x]) => crate::encoding::quantize(x)?,
         (Op::Tiled(_), _) => bail!("a tiled product has no reference meaning"),
         _ => bail!("the operation has no value outside a running graph"),
     })
