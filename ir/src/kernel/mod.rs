@@ -6,13 +6,21 @@
 //! Addresses are `i64`, and no access assumes any alignment.
 
 mod builder;
+mod evaluate;
 mod fold;
 mod inst;
+mod interpret;
+mod parse;
+mod print;
+mod verify;
+mod walk;
 
 use cranelift_entity::{PrimaryMap, entity_impl};
 
 pub use builder::{Builder, Open};
 pub use inst::{Access, BinaryOp, CompareOp, Conversion, Dot, Inst, Memory, UnaryOp};
+pub use interpret::Interpreter;
+pub use walk::Import;
 
 /// An SSA value.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -1,5 +1,8 @@
 //! A compiled graph as data: the sequence of actions, its kernels, and where weights come from.
 
+mod print;
+mod verify;
+
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, entity_impl};
