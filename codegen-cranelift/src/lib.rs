@@ -1,1 +1,145 @@
-//! Internal to tensorkiln: kernel IR to machine code through Cranelift.
+//! Internal to tensorkiln, with no stable interface: kernel IR to machine code through Cranelift.
+//!
+//! A [`Unit`] compiles each function of a module on its own, so that any number of threads can
+//! share the work, and then links the results in this process or writes them as an object file.
+//! The IR is already optimized, and Cranelift's own optimizer only adds spills to it, so it is off.
+
+mod arithmetic;
+mod convert;
+mod link;
+mod memory;
+mod shuffle;
+mod translate;
+
+use cranelift_codegen::control::ControlPlane;
+use cranelift_codegen::isa::{self, OwnedTargetIsa};
+use cranelift_codegen::settings::{self, Configurable};
+use cranelift_codegen::{Context, ir};
+use cranelift_module::{FuncId, ModuleReloc};
+use rustc_hash::FxHashMap;
+use target_lexicon::Triple;
+use tensorkiln_ir::kernel::Module;
+use tensorkiln_ir::{Error, Isa, Result};
+
+pub use link::Jit;
+
+/// A valid module, and the machine that it is compiled for.
+pub struct Unit<'a> {
+    module: &'a Module,
+    isa: Isa,
+    machine: OwnedTargetIsa,
+    imports: Vec<&'a str>,
+    /// The numbers that linking will give: functions then imports, and apart from them data.
+    numbers: FxHashMap<&'a str, u32>,
+}
+
+/// One function's machine code, not yet linked.
+pub struct Compiled {
+    position: usize,
+    bytes: Vec<u8>,
+    relocations: Vec<ModuleReloc>,
+}
+
+fn failed(cause: impl std::fmt::Display) -> Error {
+    Error::new(format!("Cranelift failed: {cause}"))
+}
+
+impl<'a> Unit<'a> {
+    /// For code that runs in this process.
+    pub fn for_host(module: &'a Module, isa: Isa) -> Result<Self> {
+        Self::new(module, isa, Triple::host(), false)
+    }
+
+    /// For a position-independent object file.
+    pub fn for_object(module: &'a Module, isa: Isa, triple: &Triple) -> Result<Self> {
+        Self::new(module, isa, triple.clone(), true)
+    }
+
+    fn new(module: &'a Module, isa: Isa, triple: Triple, object: bool) -> Result<Self> {
+        let mut shared = settings::builder();
+        for (name, value) in [
+            ("opt_level", "none"),
+            ("enable_verifier", if cfg!(debug_assertions) { "true" } else { "false" }),
+            ("is_pic", if object { "true" } else { "false" }),
+            ("unwind_info", "false"),
+            ("enable_probestack", "true"),
+            ("probestack_strategy", "inline"),
+        ] {
+            shared.set(name, value).map_err(failed)?;
+        }
+        let mut machine = isa::lookup(triple).map_err(failed)?;
+        extensions(isa).iter().try_for_each(|name| machine.enable(name)).map_err(failed)?;
+        let machine = machine.finish(settings::Flags::new(shared)).map_err(failed)?;
+        let imports: Vec<_> = module.imports().iter().map(|import| import.name).collect();
+        let functions = module.functions.iter().map(|function| &*function.name);
+        let data = module.data.iter().map(|(name, _)| &**name);
+        let numbers =
+            functions.chain(imports.iter().copied()).zip(0..).chain(data.zip(0..)).collect();
+        Ok(Self { module, isa, machine, imports, numbers })
+    }
+
+    /// Compiles the function at `position` in the module.
+    pub fn compile(&self, position: usize) -> Result<Compiled> {
+        let mut context = self.lower(position, false)?;
+        let code = context.take_compiled_code().ok_or_else(|| failed("no code"))?;
+        let id = FuncId::from_u32(position as u32);
+        let relocations = code.buffer.relocs().iter();
+        let relocations = relocations.map(|r| ModuleReloc::from_mach_reloc(r, &context.func, id));
+        Ok(Compiled {
+            position,
+            bytes: code.code_buffer().to_vec(),
+            relocations: relocations.collect(),
+        })
+    }
+
+    /// The module as Cranelift's IR.
+    pub fn clif(&self) -> String {
+        let functions = self.module.functions.iter().enumerate();
+        functions
+            .map(|(at, function)| format!("; {}\n{}\n", function.name, self.translate(at)))
+            .collect()
+    }
+
+    /// The module's machine instructions.
+    pub fn assembly(&self) -> Result<String> {
+        let listings = self.module.functions.iter().enumerate().map(|(position, function)| {
+            let code = self.lower(position, true)?.take_compiled_code();
+            Ok(format!(
+                "{}:\n{}\n",
+                function.name,
+                code.and_then(|code| code.vcode).unwrap_or_default()
+            ))
+        });
+        listings.collect()
+    }
+
+    fn translate(&self, position: usize) -> ir::Function {
+        translate::function(self, &self.module.functions[position])
+    }
+
+    fn lower(&self, position: usize, listing: bool) -> Result<Context> {
+        let mut context = Context::for_function(self.translate(position));
+        context.set_disasm(listing);
+        let name = &self.module.functions[position].name;
+        let outcome = context.compile(&*self.machine, &mut ControlPlane::default());
+        outcome.map_err(|error| failed(format!("in {name}: {:?}", error.inner)))?;
+        Ok(context)
+    }
+}
+
+fn extensions(isa: Isa) -> Vec<&'static str> {
+    let (base, added): (_, &[_]) = match isa {
+        Isa::Sse2 | Isa::Neon => return Vec::new(),
+        Isa::Sse42 => {
+            (Isa::Sse2, &["has_sse3", "has_ssse3", "has_sse41", "has_sse42", "has_popcnt"])
+        }
+        Isa::Avx2 => {
+            (Isa::Sse42, &["has_avx", "has_avx2", "has_fma", "has_bmi1", "has_bmi2", "has_lzcnt"])
+        }
+        Isa::Avx2Vnni => (Isa::Avx2, &["has_avx_vnni"]),
+        Isa::Avx512 => (Isa::Avx2, &["has_avx512f", "has_avx512vl", "has_avx512dq"]),
+        Isa::Avx512Vnni => (Isa::Avx512, &["has_avx512vnni"]),
+        Isa::NeonDot => (Isa::Neon, &["has_dotprod"]),
+    };
+    [&extensions(base), added].concat()
+}

@@ -1,1 +1,39 @@
-//! Internal to tensorkiln: graphs to something that runs or links.
+//! Internal to tensorkiln, with no stable interface: from a graph to something that runs or links.
+//!
+//! The driver chooses the target, calls the compiler, and then has a back end translate the
+//! program's functions while its weights are packed, all on the runtime's pool.
+
+mod blobs;
+mod cache;
+mod inspect;
+mod jit;
+mod options;
+mod tiering;
+
+use tensorkiln_ir::{Graph, Program, Result};
+
+pub use cache::{Cache, DEFAULT_CACHE_BYTES};
+pub use inspect::{Listing, explain, listing};
+pub use jit::{generate, load};
+pub use options::{Backend, Options};
+pub use tensorkiln_runtime as runtime;
+pub use tiering::Compiled;
+
+/// Compiles `graph` for this processor.
+pub fn compile(graph: &Graph, options: &Options) -> Result<Compiled> {
+    Compiled::new(graph, options)
+}
+
+/// The program that [`compile`] would start with, without machine code or packed weights.
+pub fn lower(graph: &Graph, options: &Options) -> Result<Program> {
+    let program = tensorkiln_compiler::compile(graph, &options.target()?, &options.for_compiler())?;
+    verified(program)
+}
+
+/// Only builds with debug assertions pay for the verifier.
+fn verified(program: Program) -> Result<Program> {
+    if cfg!(debug_assertions) {
+        program.verify().map_err(|error| error.at("the compiler made an invalid program"))?;
+    }
+    Ok(program)
+}

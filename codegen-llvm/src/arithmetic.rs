@@ -1,0 +1,136 @@
+//! Instructions that work lane by lane. Each case that LLVM leaves undefined is spelled out.
+
+use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Conversion, Lane, Type, UnaryOp, Var};
+
+use crate::translate::{Operand, Translator, suffix, type_name};
+
+impl Translator<'_> {
+    pub(crate) fn unary(&mut self, op: UnaryOp, a: Var) -> Operand {
+        let name = match op {
+            UnaryOp::Sqrt => "sqrt",
+            UnaryOp::Floor => "floor",
+            UnaryOp::Ceil => "ceil",
+            UnaryOp::Nearest => "roundeven",
+        };
+        let (name, a) = (format!("{name}.{}", suffix(self.ty(a))), self.get(a));
+        self.intrinsic(&a.ty, &name, &[&a])
+    }
+
+    pub(crate) fn binary(&mut self, op: BinaryOp, a: Var, b: Var) -> Operand {
+        use BinaryOp::*;
+        let (ty, a, b) = (self.ty(a), self.get(a), self.get(b));
+        let float = ty.lane.is_float();
+        let opcode = match (op, float) {
+            (Add, true) => "fadd",
+            (Add, false) => "add",
+            (Sub, true) => "fsub",
+            (Sub, false) => "sub",
+            (Mul, true) => "fmul",
+            (Mul, false) => "mul",
+            (Div, true) => "fdiv",
+            (Div, false) => "udiv",
+            (Min, _) => "smin",
+            (Max, _) => "smax",
+            (And, _) => "and",
+            (Or, _) => "or",
+            (Xor, _) => "xor",
+            (Shl, _) => "shl",
+            (Shr, _) => "ashr",
+            (ShrUnsigned, _) => "lshr",
+        };
+        match (op, float) {
+            (Min | Max, true) => {
+                let (low, high) = if op == Min { (&b, &a) } else { (&a, &b) };
+                let takes_b = self.compare(CompareOp::Lt, ty, low, high);
+                self.select(&takes_b, &b, &a)
+            }
+            (Min | Max, false) => {
+                self.intrinsic(&a.ty, &format!("{opcode}.{}", suffix(ty)), &[&a, &b])
+            }
+            (Div, false) => {
+                let b = self.intrinsic(
+                    &b.ty,
+                    &format!("umax.{}", suffix(ty)),
+                    &[&b, &Operand::constant(ty, 1)],
+                );
+                self.apply(opcode, &a, &b)
+            }
+            (Shl | Shr | ShrUnsigned, _) => {
+                let count = self.apply("and", &b, &Operand::new(&b.ty, ty.lane.bits() - 1));
+                let count = self.splat(&count, ty.lanes);
+                self.apply(opcode, &a, &count)
+            }
+            (And | Or | Xor, true) => {
+                let bits = type_name(
+                    if ty.lane == Lane::F32 { Lane::I32 } else { Lane::I64 }.by(ty.lanes),
+                );
+                let (x, y) = (self.cast("bitcast", &a, &bits), self.cast("bitcast", &b, &bits));
+                let result = self.apply(opcode, &x, &y);
+                self.cast("bitcast", &result, &a.ty)
+            }
+            _ => self.apply(opcode, &a, &b),
+        }
+    }
+
+    pub(crate) fn compare(&mut self, op: CompareOp, ty: Type, a: &Operand, b: &Operand) -> Operand {
+        let opcode = match (op, ty.lane.is_float()) {
+            (CompareOp::Eq, true) => "fcmp oeq",
+            (CompareOp::Ne, true) => "fcmp une",
+            (CompareOp::Lt, true) => "fcmp olt",
+            (CompareOp::Le, true) => "fcmp ole",
+            (CompareOp::Eq, false) => "icmp eq",
+            (CompareOp::Ne, false) => "icmp ne",
+            (CompareOp::Lt, false) => "icmp slt",
+            (CompareOp::Le, false) => "icmp sle",
+            (CompareOp::LtUnsigned, _) => "icmp ult",
+            (CompareOp::LeUnsigned, _) => "icmp ule",
+        };
+        self.emit(type_name(Lane::Mask.by(ty.lanes)), format_args!("{opcode} {a}, {}", b.name))
+    }
+
+    pub(crate) fn select(&mut self, mask: &Operand, a: &Operand, b: &Operand) -> Operand {
+        self.emit(&a.ty, format_args!("select {mask}, {a}, {b}"))
+    }
+
+    pub(crate) fn convert(&mut self, conversion: Conversion, a: Var, to: Type) -> Operand {
+        let (from, a, signed) = (self.ty(a), self.get(a), conversion == Conversion::Signed);
+        let opcode = match (from.lane, to.lane) {
+            _ if conversion == Conversion::Bits => "bitcast",
+            (Lane::F32, Lane::F64) => "fpext",
+            (Lane::F64, Lane::F32) => "fptrunc",
+            (Lane::F32 | Lane::F64, _) => return self.saturate(&a, from, to, signed),
+            (_, Lane::F32 | Lane::F64) if signed => "sitofp",
+            (_, Lane::F32 | Lane::F64) => "uitofp",
+            (Lane::I64, _) => "trunc",
+            _ if signed => "sext",
+            _ => "zext",
+        };
+        self.cast(opcode, &a, &type_name(to))
+    }
+
+    /// A float as an integer. On x86 LLVM's own saturating conversion goes lane by lane.
+    fn saturate(&mut self, a: &Operand, from: Type, to: Type, signed: bool) -> Operand {
+        let opcode = if signed { "fptosi" } else { "fptoui" };
+        if self.isa.is_arm() {
+            return self.intrinsic(
+                &type_name(to),
+                &format!("{opcode}.sat.{}.{}", suffix(to), suffix(from)),
+                &[a],
+            );
+        }
+        let float = |value: f64| match from.lane {
+            Lane::F32 => Operand::constant(from, (value as f32).to_bits().into()),
+            _ => Operand::constant(from, value.to_bits()),
+        };
+        let bits = to.lane.bits() - u32::from(signed);
+        let limit = (1_u128 << bits) as f64;
+        let is_number = self.compare(CompareOp::Eq, from, a, a);
+        let number = self.select(&is_number, a, &float(0.0));
+        let least = float(if signed { -limit } else { 0.0 });
+        let too_low = self.compare(CompareOp::Lt, from, &number, &least);
+        let raised = self.select(&too_low, &least, &number);
+        let converted = self.cast(opcode, &raised, &type_name(to));
+        let too_high = self.compare(CompareOp::Le, from, &float(limit), a);
+        self.select(&too_high, &Operand::constant(to, u64::MAX >> (64 - bits)), &converted)
+    }
+}

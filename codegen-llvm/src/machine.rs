@@ -1,0 +1,81 @@
+//! The calls into LLVM. Each has a context of its own, so any number can run at once.
+
+use std::sync::Once;
+
+use inkwell::OptimizationLevel;
+use inkwell::context::Context;
+use inkwell::memory_buffer::MemoryBuffer;
+use inkwell::module::Linkage;
+use inkwell::passes::PassBuilderOptions;
+use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode};
+use inkwell::targets::{Target, TargetMachine, TargetTriple};
+use tensorkiln_ir::{Error, Result};
+
+use crate::{Exported, Output, Unit};
+
+/// The kernel builder has done the rest. These clean up after the expansions of this crate.
+const PASSES: &str = "function(early-cse,instcombine<no-verify-fixpoint>)";
+
+pub(crate) fn host_name() -> String {
+    TargetMachine::get_host_cpu_name().to_string_lossy().into_owned()
+}
+
+pub(crate) fn version() -> (u32, u32, u32) {
+    inkwell::support::get_llvm_version()
+}
+
+fn failed(cause: impl ToString) -> Error {
+    Error::new(format!("LLVM failed: {}", cause.to_string()))
+}
+
+/// Compiles `text`, and defines the module's data in it if `data` says which is exported.
+pub(crate) fn emit(
+    unit: &Unit,
+    text: &str,
+    data: Option<Exported>,
+    output: Output,
+) -> Result<Vec<u8>> {
+    static INITIALIZE: Once = Once::new();
+    INITIALIZE.call_once(|| {
+        Target::initialize_x86(&InitializationConfig::default());
+        Target::initialize_aarch64(&InitializationConfig::default());
+    });
+    let triple = TargetTriple::create(&unit.triple);
+    let (level, features) = (OptimizationLevel::Default, unit.features());
+    let machine = Target::from_triple(&triple)
+        .map_err(failed)?
+        .create_target_machine(
+            &triple,
+            unit.cpu(),
+            &features,
+            level,
+            RelocMode::PIC,
+            CodeModel::Small,
+        )
+        .ok_or_else(|| failed(format!("it has no machine for {}", unit.triple)))?;
+    let layout = machine.get_target_data().get_data_layout();
+    let layout = layout.as_str().to_string_lossy();
+    let source =
+        format!("target datalayout = \"{layout}\"\ntarget triple = \"{}\"\n{text}", unit.triple);
+
+    let context = Context::create();
+    let source = MemoryBuffer::create_from_memory_range_copy(source.as_bytes(), "tensorkiln");
+    let module = context.create_module_from_ir(source).map_err(failed)?;
+    for (name, bytes) in &unit.module.data {
+        if let Some((global, exported)) = module.get_global(name).zip(data) {
+            global.set_initializer(&context.const_string(bytes, false));
+            global.set_linkage(if exported(name) { Linkage::External } else { Linkage::Internal });
+        }
+    }
+    if cfg!(debug_assertions) {
+        module.verify().map_err(failed)?;
+    }
+    module.run_passes(PASSES, &machine, PassBuilderOptions::create()).map_err(failed)?;
+    let kind = match output {
+        Output::Text => return Ok(module.print_to_string().to_bytes().to_vec()),
+        Output::Assembly => FileType::Assembly,
+        Output::Object => FileType::Object,
+    };
+    let buffer = machine.write_to_memory_buffer(&module, kind).map_err(failed)?;
+    Ok(buffer.as_slice().to_vec())
+}

@@ -1,0 +1,416 @@
+//! One call of an [`Executable`]: checking the inputs, binding the sizes, and running.
+//!
+//! Whole models may take less than 100 ns, so a repeated call compares shapes, stores pointers and
+//! does nothing else. All that builds a message is kept out of line.
+
+use std::sync::atomic::AtomicI32;
+use std::sync::{MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tensorkiln_ir::{Array, Bytes, DType, Error, Result, ensure};
+
+use crate::denormals::DenormalMode;
+use crate::executable::Axis;
+use crate::host::Context;
+use crate::{Buffer, Executable, HostFunction, Workspace};
+
+/// A borrowed tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a> {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The size of each axis.
+    pub shape: &'a [usize],
+    /// Row-major elements, of any alignment. `None` for a state that is updated in place: its
+    /// value is in the buffer that the caller gives for the state's output.
+    pub bytes: Option<&'a [u8]>,
+}
+
+impl<'a> Input<'a> {
+    /// A tensor whose elements are `bytes`.
+    #[inline]
+    pub fn new(dtype: DType, shape: &'a [usize], bytes: &'a [u8]) -> Self {
+        Self { dtype, shape, bytes: Some(bytes) }
+    }
+
+    /// A state whose value is in the buffer of its output.
+    #[inline]
+    pub fn in_place(dtype: DType, shape: &'a [usize]) -> Self {
+        Self { dtype, shape, bytes: None }
+    }
+}
+
+impl<'a> From<&'a Array> for Input<'a> {
+    #[inline]
+    fn from(array: &'a Array) -> Self {
+        Self::new(array.dtype(), array.shape(), array.bytes())
+    }
+}
+
+/// What may differ from one call to the next.
+#[derive(Default)]
+pub struct CallOptions<'a> {
+    /// Runs the program's `EnvFunc`s, on the calling thread.
+    pub host: Option<&'a HostFunction<'a>>,
+    /// The call fails soon after this becomes other than 0.
+    pub cancel: Option<&'a AtomicI32>,
+    /// For a program compiled for profiling: each call's time is added at its position in
+    /// [`Program::calls`](tensorkiln_ir::Program::calls).
+    pub times: Option<&'a mut [Duration]>,
+}
+
+enum Lease<'a> {
+    First(MutexGuard<'a, Workspace>),
+    Spare(Box<Workspace>),
+    Lent(&'a mut Workspace),
+}
+
+impl Lease<'_> {
+    #[inline]
+    fn get(&self) -> &Workspace {
+        match self {
+            Self::First(guard) => guard,
+            Self::Spare(workspace) => workspace,
+            Self::Lent(workspace) => workspace,
+        }
+    }
+
+    #[inline]
+    fn get_mut(&mut self) -> &mut Workspace {
+        match self {
+            Self::First(guard) => guard,
+            Self::Spare(workspace) => workspace,
+            Self::Lent(workspace) => workspace,
+        }
+    }
+}
+
+/// A call whose inputs fit, and whose sizes are known.
+pub struct Prepared<'a> {
+    executable: &'a Executable,
+    lease: Lease<'a>,
+    /// Whether some input waits for the address of its output.
+    in_place: bool,
+    fenced_inputs: Vec<Buffer>,
+}
+
+impl Executable {
+    /// Checks `inputs`, which are in the signature's order, and binds the sizes.
+    #[inline]
+    pub fn prepare<'a>(
+        &'a self,
+        inputs: impl IntoIterator<Item = Input<'a>>,
+    ) -> Result<Prepared<'a>> {
+        let lease = match self.first_workspace.try_lock() {
+            Ok(first) => Lease::First(first),
+            Err(_) => self.spare_workspace(),
+        };
+        Prepared::new(self, lease, inputs)
+    }
+
+    /// As [`Executable::prepare`], in a workspace of the caller's.
+    #[inline]
+    pub fn prepare_in<'a>(
+        &'a self,
+        workspace: &'a mut Workspace,
+        inputs: impl IntoIterator<Item = Input<'a>>,
+    ) -> Result<Prepared<'a>> {
+        Prepared::new(self, Lease::Lent(workspace), inputs)
+    }
+
+    /// Runs the program on `inputs`, and gives its outputs.
+    pub fn call(&self, inputs: &[Array]) -> Result<Vec<Array>> {
+        self.prepare(inputs.iter().map(Input::from))?.run(CallOptions::default())
+    }
+
+    #[cold]
+    fn spare_workspace(&self) -> Lease<'_> {
+        // A panic in a caller's iterator leaves a workspace as usable as an error does.
+        self.first_workspace.clear_poison();
+        let mut spare = self.spare_workspaces.lock().unwrap_or_else(PoisonError::into_inner);
+        Lease::Spare(Box::new(spare.pop().unwrap_or_default()))
+    }
+
+    #[cold]
+    fn keep_spare(&self, workspace: Workspace) {
+        // The first workspace was in use, and is taken to be as large as this one.
+        let room = self.settings.keep_arena_bytes.checked_sub(2 * workspace.arena.bytes());
+        let mut spare = self.spare_workspaces.lock().unwrap_or_else(PoisonError::into_inner);
+        if Some(spare.iter().map(|spare| spare.arena.bytes()).sum()) <= room {
+            spare.push(workspace);
+        }
+    }
+
+    #[cold]
+    fn miscount(&self, outputs: bool, given: usize) -> Error {
+        let signature = self.signature();
+        let (kind, ports) =
+            if outputs { ("outputs", &signature.outputs) } else { ("inputs", &signature.inputs) };
+        let names: Vec<_> = ports.iter().map(|(name, _)| name).collect();
+        Error::new(format!("the function has {} {kind}, {names:?}, but got {given}", names.len()))
+    }
+
+    /// Says why `input` does not fit its position.
+    #[cold]
+    fn misfit(&self, position: usize, input: Input, sizes: &[i64]) -> Error {
+        let (signature, shape) = (self.signature(), input.shape);
+        let (name, ty) = &signature.inputs[position];
+        let describe = |problem: String| Error::new(format!("input {name:?} {problem}"));
+        if input.dtype != ty.dtype {
+            return describe(format!("holds {}, but must hold {}", input.dtype, ty.dtype));
+        }
+        let axes = || self.axes[position].iter().zip(shape);
+        let differs =
+            axes().any(|axis| matches!(axis, (Axis::Fixed(fixed), size) if fixed != size));
+        if shape.len() != ty.rank() || differs {
+            return describe(format!("has shape {shape:?}, but must have shape {:?}", ty.shape));
+        }
+        for (axis, &size) in axes() {
+            if let Axis::Repeats(at) = *axis
+                && sizes[at] != size as i64
+            {
+                let binds =
+                    |axes: &Vec<_>| axes.iter().any(|a| matches!(*a, Axis::Binds(b) if b == at));
+                let first = &signature.inputs[self.axes.iter().position(binds).unwrap_or(0)].0;
+                let (size, value) = (signature.sizes[at].name(), sizes[at]);
+                return describe(format!(
+                    "has shape {shape:?}, but {first:?} set {size} to {value}"
+                ));
+            }
+        }
+        describe(match input.bytes {
+            _ if shape.iter().any(|&size| size > i64::MAX as usize) => {
+                format!("has shape {shape:?}, which is too large")
+            }
+            Some(bytes) => {
+                format!("has {} bytes, which do not make {}{shape:?}", bytes.len(), ty.dtype)
+            }
+            None => "is not a state, so it cannot be updated in place".to_owned(),
+        })
+    }
+}
+
+impl<'a> Prepared<'a> {
+    #[inline]
+    fn new(
+        executable: &'a Executable,
+        lease: Lease<'a>,
+        inputs: impl IntoIterator<Item = Input<'a>>,
+    ) -> Result<Self> {
+        let mut call = Self { executable, lease, in_place: false, fenced_inputs: Vec::new() };
+        let workspace = call.lease.get_mut();
+        if workspace.owner != executable.id {
+            workspace.adopt(executable);
+        }
+        let (signature, mut inputs) = (executable.signature(), inputs.into_iter());
+        for (position, (axes, (_, ty))) in executable.axes.iter().zip(&signature.inputs).enumerate()
+        {
+            let input = inputs.next().ok_or_else(|| executable.miscount(false, position))?;
+            let mut fits = input.dtype == ty.dtype && input.shape.len() == axes.len();
+            let mut bytes = ty.dtype.size();
+            for (&axis, &size) in axes.iter().zip(input.shape) {
+                bytes = bytes.saturating_mul(size);
+                match axis {
+                    Axis::Fixed(fixed) => fits &= size == fixed,
+                    Axis::Repeats(at) => fits &= workspace.sizes[at] == size as i64,
+                    Axis::Binds(at) => {
+                        fits &= size as i64 >= 0;
+                        workspace.planned &= workspace.sizes[at] == size as i64;
+                        workspace.sizes[at] = size as i64;
+                    }
+                }
+            }
+            fits &= match input.bytes {
+                Some(given) => given.len() == bytes,
+                None => signature.states.iter().any(|state| state.input == position),
+            };
+            if !fits {
+                return Err(executable.misfit(position, input, &workspace.sizes));
+            }
+            call.in_place |= input.bytes.is_none();
+            workspace.input_addresses[position] = match input.bytes {
+                Some(given) if executable.settings.fenced => fence(given, &mut call.fenced_inputs)?,
+                Some(given) => given.as_ptr() as usize,
+                None => 0,
+            };
+        }
+        if inputs.next().is_some() {
+            return Err(executable.miscount(false, signature.inputs.len() + 1 + inputs.count()));
+        }
+        if !workspace.planned {
+            workspace.plan(executable)?;
+        }
+        Ok(call)
+    }
+
+    /// The value of each of the signature's sizes.
+    #[inline]
+    pub fn sizes(&self) -> &[i64] {
+        &self.lease.get().sizes
+    }
+
+    /// The shape of an output, unless it depends on data.
+    #[inline]
+    pub fn output_shape(&self, output: usize) -> Option<&[usize]> {
+        self.lease.get().output_shape(output)
+    }
+
+    /// The arena that this call uses.
+    pub fn arena_bytes(&self) -> usize {
+        self.lease.get().arena_needed
+    }
+
+    /// Runs into new arrays.
+    pub fn run(self, options: CallOptions) -> Result<Vec<Array>> {
+        let count = self.executable.signature().outputs.len();
+        self.run_with((0..count).map(|_| None), options)
+    }
+
+    /// Runs into the caller's buffers, each exactly as long as its output.
+    #[inline]
+    pub fn run_into<'b>(
+        self,
+        outputs: impl IntoIterator<Item = &'b mut [u8]>,
+        options: CallOptions,
+    ) -> Result<()> {
+        self.run_with(outputs.into_iter().map(Some), options).map(drop)
+    }
+
+    /// Runs into the caller's buffer where an output has one, and returns the other outputs in order.
+    #[inline]
+    pub fn run_with<'b>(
+        mut self,
+        outputs: impl IntoIterator<Item = Option<&'b mut [u8]>>,
+        options: CallOptions,
+    ) -> Result<Vec<Array>> {
+        let (executable, workspace) = (self.executable, self.lease.get_mut());
+        let (mut outputs, mut new) = (outputs.into_iter(), Vec::new());
+        for (position, planned) in workspace.outputs.iter().enumerate() {
+            let given = outputs.next().ok_or_else(|| executable.miscount(true, position))?;
+            workspace.output_addresses[position] = match (given, planned) {
+                (Some(given), Some((_, bytes))) if given.len() == *bytes => given.as_mut_ptr(),
+                (Some(given), _) => return Err(bad_buffer(executable, workspace, position, given)),
+                (None, planned) => {
+                    let bytes = planned.as_ref().map_or(0, |(_, bytes)| *bytes);
+                    let buffer = match executable.settings.fenced {
+                        true => Buffer::fenced(bytes)?,
+                        // SAFETY: it is read only if the program succeeds, and so has filled it.
+                        false => unsafe { Buffer::unwritten(bytes)? },
+                    };
+                    let address = buffer.address();
+                    new.push((position, buffer));
+                    address
+                }
+            } as usize;
+        }
+        if outputs.next().is_some() {
+            return Err(executable.miscount(true, workspace.outputs.len() + 1 + outputs.count()));
+        }
+        if self.in_place {
+            tie_states(executable, workspace, &new)?;
+        }
+        let mut context = Context::new(executable, workspace, options);
+        let host = context.table();
+        let mode = DenormalMode::set(executable.settings.flush_denormals);
+        // SAFETY: each input and output is borrowed for this call, and as long as the sizes make
+        // it. The arena is this call's own, and as long as the program asked for.
+        let status = unsafe {
+            (executable.entry)(
+                workspace.input_addresses.as_ptr().cast(),
+                workspace.output_addresses.as_ptr().cast(),
+                workspace.sizes.as_ptr(),
+                executable.params.address().cast(),
+                executable.blob_table.as_ptr().cast(),
+                workspace.arena.address().cast(),
+                &host,
+            )
+        };
+        drop(mode);
+        match status {
+            0 if new.is_empty() => Ok(Vec::new()),
+            0 => collect_outputs(executable, workspace, new, &mut context),
+            _ => Err(context.failure(status)),
+        }
+    }
+}
+
+impl Drop for Prepared<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        match &mut self.lease {
+            Lease::First(first)
+                if first.arena.bytes() > self.executable.settings.keep_arena_bytes =>
+            {
+                (first.arena, first.planned) = (Buffer::default(), false);
+            }
+            Lease::Spare(spare) => self.executable.keep_spare(std::mem::take(spare)),
+            _ => {}
+        }
+    }
+}
+
+#[cold]
+fn fence(bytes: &[u8], copies: &mut Vec<Buffer>) -> Result<usize> {
+    let mut copy = Buffer::fenced(bytes.len())?;
+    copy.copy_from_slice(bytes);
+    let address = copy.address() as usize;
+    copies.push(copy);
+    Ok(address)
+}
+
+#[cold]
+fn bad_buffer(
+    executable: &Executable,
+    workspace: &Workspace,
+    output: usize,
+    given: &[u8],
+) -> Error {
+    let (name, ty) = &executable.signature().outputs[output];
+    Error::new(match &workspace.outputs[output] {
+        Some((shape, bytes)) => format!(
+            "output {name:?} is {}{shape:?}, of {bytes} bytes, but its buffer has {}",
+            ty.dtype,
+            given.len()
+        ),
+        None => format!(
+            "the size of output {name:?} depends on data, so it cannot go in a given buffer"
+        ),
+    })
+}
+
+fn tie_states(
+    executable: &Executable,
+    workspace: &mut Workspace,
+    new: &[(usize, Buffer)],
+) -> Result<()> {
+    let signature = executable.signature();
+    for state in &signature.states {
+        if workspace.input_addresses[state.input] == 0 {
+            ensure!(
+                new.iter().all(|&(position, _)| position != state.output),
+                "state {:?} is updated in place, so its output needs a buffer",
+                signature.inputs[state.input].0
+            );
+            workspace.input_addresses[state.input] = workspace.output_addresses[state.output];
+        }
+    }
+    Ok(())
+}
+
+fn collect_outputs(
+    executable: &Executable,
+    workspace: &Workspace,
+    new: Vec<(usize, Buffer)>,
+    context: &mut Context,
+) -> Result<Vec<Array>> {
+    let arrays = new.into_iter().map(|(position, buffer)| {
+        let (name, ty) = &executable.signature().outputs[position];
+        let (shape, buffer) = match &workspace.outputs[position] {
+            Some((shape, _)) => (shape.clone(), buffer),
+            None => (context.take_output(position))
+                .ok_or_else(|| Error::new(format!("the program did not make output {name:?}")))?,
+        };
+        Array::new(ty.dtype, shape, Bytes::from_owner(buffer))
+    });
+    arrays.collect()
+}

@@ -1,0 +1,213 @@
+//! A program together with its machine code and its weights, ready to be called.
+
+use std::ffi::c_void;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tensorkiln_ir::abi::{self, BytesFn, EntryFn};
+use tensorkiln_ir::program::Signature;
+use tensorkiln_ir::{Bytes, Dim, Error, Program, Result, ensure};
+
+use crate::{Buffer, Workspace, pool};
+
+/// Machine code in memory, which is freed when this is dropped.
+pub trait Code: Send + Sync {
+    /// The address of the function called `name`.
+    fn address(&self, name: &str) -> Option<*const u8>;
+    /// The memory that it takes.
+    fn bytes(&self) -> usize;
+}
+
+/// How every call of an [`Executable`] runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Settings {
+    /// The threads of one call, the caller's included.
+    pub threads: usize,
+    /// Treat denormal numbers as zero.
+    pub flush_denormals: bool,
+    /// Put inputs, new outputs, params, the arena and what the program allocates each against an
+    /// unreadable page.
+    pub fenced: bool,
+    /// A call that needs more for its arena and its allocated temporaries is refused.
+    pub max_arena_bytes: usize,
+    /// The most bytes of arenas that are kept for later calls.
+    pub keep_arena_bytes: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            threads: pool::default_threads(),
+            flush_denormals: false,
+            fenced: false,
+            max_arena_bytes: usize::MAX,
+            keep_arena_bytes: 1 << 30,
+        }
+    }
+}
+
+/// What one axis of an input must be.
+#[derive(Clone, Copy)]
+pub(crate) enum Axis {
+    Fixed(usize),
+    /// It gives the size at this position its value.
+    Binds(usize),
+    /// It equals the size at this position, which an earlier axis gave.
+    Repeats(usize),
+}
+
+/// A program that can be called, by any number of threads at once.
+pub struct Executable {
+    pub(crate) id: u64,
+    pub(crate) program: Program,
+    pub(crate) settings: Settings,
+    pub(crate) axes: Vec<Vec<Axis>>,
+    pub(crate) entry: EntryFn,
+    pub(crate) params: Buffer,
+    pub(crate) blob_table: Vec<usize>,
+    /// The workspace of calls that do not overlap, and those of the calls that did.
+    pub(crate) first_workspace: Mutex<Workspace>,
+    pub(crate) spare_workspaces: Mutex<Vec<Workspace>>,
+    arena_bytes: BytesFn,
+    worker_bytes: BytesFn,
+    blobs: Vec<Bytes>,
+    code: Box<dyn Code>,
+}
+
+impl Executable {
+    /// Joins a program to the code and the blobs that were made from it.
+    ///
+    /// Only the driver may call this. It relies on what cannot be checked: that the compiler made
+    /// `program`, and that `code` is its module, for this processor.
+    pub fn new(
+        mut program: Program,
+        code: Box<dyn Code>,
+        blobs: Vec<Bytes>,
+        mut settings: Settings,
+    ) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        settings.threads = settings.threads.clamp(1, pool::MAX_THREADS);
+        ensure!(blobs.len() == program.blobs.len(), "the program lacks some of its blobs");
+        let records = std::mem::take(&mut program.params);
+        let mut params = match settings.fenced {
+            true => Buffer::fenced(records.len().next_multiple_of(abi::ALIGNMENT))?,
+            false => Buffer::zeroed(records.len())?,
+        };
+        params[..records.len()].copy_from_slice(&records);
+        let find = |name| {
+            code.address(name).ok_or_else(|| Error::new(format!("the code has no function {name}")))
+        };
+        // SAFETY: the ABI gives these signatures to these names, and `code` is kept beside them.
+        let (entry, arena_bytes, worker_bytes) = unsafe {
+            use std::mem::transmute;
+            (
+                transmute::<*const u8, EntryFn>(find(abi::ENTRY)?),
+                transmute::<*const u8, BytesFn>(find(abi::ARENA_BYTES)?),
+                transmute::<*const u8, BytesFn>(find(abi::WORKER_BYTES)?),
+            )
+        };
+        Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            axes: input_axes(&program.signature)?,
+            blob_table: blobs.iter().map(|blob| blob.as_ptr() as usize).collect(),
+            first_workspace: Mutex::default(),
+            spare_workspaces: Mutex::default(),
+            program,
+            settings,
+            entry,
+            params,
+            arena_bytes,
+            worker_bytes,
+            blobs,
+            code,
+        })
+    }
+
+    /// The program. Its `params` have moved to [`Executable::params`].
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// The inputs, outputs, sizes and states.
+    #[inline]
+    pub fn signature(&self) -> &Signature {
+        &self.program.signature
+    }
+
+    /// How its calls run.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The params, aligned to 64 bytes.
+    pub fn params(&self) -> &[u8] {
+        &self.params
+    }
+
+    /// The table of blobs that a kernel takes among its arguments.
+    pub fn blob_table(&self) -> *const *const c_void {
+        self.blob_table.as_ptr().cast()
+    }
+
+    /// The blobs, in the table's order.
+    pub fn blobs(&self) -> &[Bytes] {
+        &self.blobs
+    }
+
+    /// The native address of a function of the module. It is valid while `self` lives.
+    pub fn address(&self, name: &str) -> Option<*const u8> {
+        self.code.address(name)
+    }
+
+    /// The memory that the machine code takes.
+    pub fn code_bytes(&self) -> usize {
+        self.code.bytes()
+    }
+
+    /// The bytes of the arenas that are now kept for later calls.
+    pub fn kept_arena_bytes(&self) -> usize {
+        let first = self.first_workspace.try_lock().map_or(0, |first| first.arena.bytes());
+        let spare = self.spare_workspaces.lock();
+        first + spare.map_or(0, |all| all.iter().map(|spare| spare.arena.bytes()).sum())
+    }
+
+    /// The arena of a call on `threads` threads, with these values for [`Signature::sizes`].
+    pub fn arena_bytes(&self, sizes: &[i64], threads: usize) -> Result<usize> {
+        let names = &self.signature().sizes;
+        ensure!(sizes.len() == names.len(), "expected {} sizes, not {}", names.len(), sizes.len());
+        // SAFETY: both read one value for each size.
+        let (alone, worker) =
+            unsafe { ((self.arena_bytes)(sizes.as_ptr()), (self.worker_bytes)(sizes.as_ptr())) };
+        let total = usize::try_from(alone).ok().and_then(|alone| {
+            let further = usize::try_from(worker).ok()?.checked_mul(threads.max(1) - 1)?;
+            alone.checked_add(further)
+        });
+        total.ok_or_else(|| {
+            let values = names.iter().zip(sizes).map(|(name, n)| format!("{} = {n}", name.name()));
+            Error::new(format!("the sizes are too large: {}", Vec::from_iter(values).join(", ")))
+        })
+    }
+
+    /// The error for a status other than 0.
+    pub fn fault(&self, status: i32) -> Error {
+        match self.program.faults.get((status as usize).wrapping_sub(1)) {
+            Some(message) => Error::new(message),
+            None => Error::new(format!("the program failed with status {status}")),
+        }
+    }
+}
+
+fn input_axes(signature: &Signature) -> Result<Vec<Vec<Axis>>> {
+    let mut bound = vec![false; signature.sizes.len()];
+    let mut axis = |name: &str, dim: &Dim| {
+        let position = signature.sizes.iter().position(|size| Some(size) == dim.as_symbol());
+        match (dim.as_usize(), position) {
+            (Some(size), _) => Ok(Axis::Fixed(size)),
+            (_, Some(at)) if std::mem::replace(&mut bound[at], true) => Ok(Axis::Repeats(at)),
+            (_, Some(at)) => Ok(Axis::Binds(at)),
+            _ => Err(Error::new(format!("input {name:?}: {dim} is neither a number nor a name"))),
+        }
+    };
+    let inputs = signature.inputs.iter();
+    inputs.map(|(name, ty)| ty.shape.iter().map(|dim| axis(name, dim)).collect()).collect()
+}

@@ -1,0 +1,33 @@
+//! The functions outside its own module that generated code may call.
+
+use tensorkiln_ir::Isa;
+
+macro_rules! c_functions {
+    ($($name:ident)*) => {
+        fn c_function(name: &str) -> Option<*const u8> {
+            // Only their addresses are taken, so their signatures are left out.
+            #[allow(clashing_extern_declarations)]
+            unsafe extern "C" {
+                $(fn $name();)*
+            }
+            match name {
+                $(stringify!($name) => Some($name as *const u8),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+c_functions! {
+    memcpy memmove memset
+    acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor fma
+    fmod log log10 log1p log2 nearbyint pow rint round sin sinh sqrt tan tanh trunc
+    acosf acoshf asinf asinhf atanf atan2f atanhf cbrtf ceilf cosf coshf erff erfcf expf exp2f
+    expm1f floorf fmaf fmodf logf log10f log1pf log2f nearbyintf powf rintf roundf sinf sinhf
+    sqrtf tanf tanhf truncf
+}
+
+/// The address of a function of the C library, or of a wide routine for `isa`.
+pub fn resolve_external(isa: Isa, name: &str) -> Option<*const u8> {
+    c_function(name).or_else(|| crate::wide::lookup(isa, name))
+}

@@ -1,0 +1,112 @@
+//! What one call needs for itself, kept so that the next call with the same sizes computes nothing.
+
+use std::hint::black_box;
+
+use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
+use tensorkiln_ir::{Dim, Result, Symbol, bail, ensure};
+
+use crate::{Buffer, Executable};
+
+/// The smallest page of any system.
+const PAGE_BYTES: usize = 4096;
+/// An arena above this size is given back by a call that needs less than an eighth of it.
+const SHRINK_BYTES: usize = 64 << 20;
+
+/// An arena, and what follows from the sizes of the last call.
+#[derive(Default)]
+pub struct Workspace {
+    /// The executable that the rest was worked out for.
+    pub(crate) owner: u64,
+    pub(crate) sizes: Vec<i64>,
+    /// Whether `outputs` and `arena` fit `sizes`.
+    pub(crate) planned: bool,
+    /// Shapes and bytes; `None` where they depend on data.
+    pub(crate) outputs: Vec<Option<(Vec<usize>, usize)>>,
+    pub(crate) arena: Buffer,
+    pub(crate) arena_needed: usize,
+    pub(crate) input_addresses: Vec<usize>,
+    pub(crate) output_addresses: Vec<usize>,
+    /// Calls stay on their own thread, whatever the settings say.
+    pub(crate) alone: bool,
+}
+
+impl Workspace {
+    /// A workspace for calls of `executable` with these values of its sizes, on the calling thread.
+    ///
+    /// Every page that they touch is touched now. A call in it with those sizes, into the caller's
+    /// buffers, makes no allocation, takes no lock and makes no system call, unless the program
+    /// has host calls or a buffer at [`Place::Allocated`](tensorkiln_ir::program::Place).
+    pub fn reserve(executable: &Executable, sizes: &[i64]) -> Result<Self> {
+        let mut workspace = Self { alone: true, ..Self::default() };
+        workspace.adopt(executable);
+        workspace.sizes = sizes.to_vec();
+        workspace.plan(executable)?;
+        workspace.arena.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *black_box(byte) = 0);
+        for bytes in executable.blobs().iter().map(|blob| &**blob).chain([executable.params()]) {
+            let touched = bytes.iter().step_by(PAGE_BYTES).chain(bytes.last());
+            black_box(touched.fold(0, |all, byte| all | byte));
+        }
+        Ok(workspace)
+    }
+
+    /// The shape of an output for the last sizes, unless it depends on data.
+    #[inline]
+    pub fn output_shape(&self, output: usize) -> Option<&[usize]> {
+        self.outputs.get(output)?.as_ref().map(|(shape, _)| &**shape)
+    }
+
+    #[inline]
+    pub(crate) fn threads(&self, executable: &Executable) -> usize {
+        if self.alone { 1 } else { executable.settings.threads }
+    }
+
+    #[cold]
+    pub(crate) fn adopt(&mut self, executable: &Executable) {
+        let signature = executable.signature();
+        (self.owner, self.planned) = (executable.id, false);
+        self.sizes = vec![0; signature.sizes.len()];
+        self.input_addresses = vec![0; signature.inputs.len()];
+        self.output_addresses = vec![0; signature.outputs.len()];
+        self.outputs = vec![None; signature.outputs.len()];
+    }
+
+    /// Works out the outputs and the arena for `self.sizes`.
+    #[inline(never)]
+    pub(crate) fn plan(&mut self, executable: &Executable) -> Result<()> {
+        let (signature, settings) = (executable.signature(), &executable.settings);
+        let needed = executable.arena_bytes(&self.sizes, self.threads(executable))?;
+        let value = |symbol: &Symbol| {
+            signature.sizes.iter().position(|size| size == symbol).map(|at| self.sizes[at])
+        };
+        for ((name, ty), output) in signature.outputs.iter().zip(&mut self.outputs) {
+            if ty.shape.iter().any(Dim::is_late) {
+                continue;
+            }
+            let (shape, bytes) = output.get_or_insert_default();
+            shape.clear();
+            // A negative size fails a guard, which says more than could be said here.
+            let size = |dim: &Dim| dim.eval(&value).map_or(usize::MAX, |size| size.max(0) as usize);
+            shape.extend(ty.shape.iter().map(size));
+            *bytes = shape.iter().fold(ty.dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+            if *bytes > MAX_TENSOR_BYTES as usize {
+                bail!("output {name:?} would be {}{shape:?}, which is too large", ty.dtype);
+            }
+        }
+        ensure!(
+            needed <= settings.max_arena_bytes,
+            "this call needs an arena of {needed} bytes, but the limit is {}",
+            settings.max_arena_bytes
+        );
+        let held = self.arena.bytes();
+        let wasteful = !self.alone && held > SHRINK_BYTES && needed < held / 8;
+        if needed > held || wasteful || settings.fenced {
+            self.arena = Buffer::default();
+            self.arena = match settings.fenced {
+                true => Buffer::fenced(needed.next_multiple_of(64))?,
+                false => Buffer::zeroed(needed)?,
+            };
+        }
+        (self.arena_needed, self.planned) = (needed, true);
+        Ok(())
+    }
+}
