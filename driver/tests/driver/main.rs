@@ -1,0 +1,19 @@
+//! Tests of the back ends, the runtime and the driver.
+
+#![allow(unsafe_code)]
+
+mod kernel_files;
+mod kernel_text;
+
+use tensorkiln_driver::Backend;
+
+/// The back ends of this build.
+fn backends() -> Vec<Backend> {
+    let all = [Backend::Cranelift, Backend::Llvm];
+    all.into_iter().filter(|backend| backend.check_available().is_ok()).collect()
+}
+
+/// Whether to run what needs `aarch64-linux-gnu-gcc` and qemu, as `scripts/test.sh` asks.
+fn cross_tools() -> bool {
+    std::env::var_os("TENSORKILN_TEST_CROSS").is_some()
+}
