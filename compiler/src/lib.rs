@@ -1,6 +1,14 @@
 //! Internal to tensorkiln, with no stable interface: the passes from a graph to a program.
 
-use tensorkiln_ir::{Graph, Program, Result, Target, bail};
+mod entry;
+mod fuse;
+mod lower;
+mod passes;
+mod schedule;
+mod sizes;
+mod weights;
+
+use tensorkiln_ir::{Cpu, Graph, Program, Result, Target};
 
 /// Choices that change the program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -16,11 +24,45 @@ pub struct Options {
 }
 
 /// Compiles `graph` for `target`.
-pub fn compile(_graph: &Graph, _target: &Target, _options: &Options) -> Result<Program> {
-    bail!("the compiler has no passes yet")
+pub fn compile(graph: &Graph, target: &Target, options: &Options) -> Result<Program> {
+    let graph = optimize(graph, &target.cpu, options.strict)?;
+    // Fuses and lowers each body as it comes to it.
+    let program = schedule::schedule(&graph, target, options, true)?;
+    Ok(entry::add_entry(schedule::plan_arena(program), options))
+}
+
+/// Compiles the recipe of a blob. Its products are not packed, so it needs no recipe in turn.
+pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
+    // A recipe gives the same bytes on every host.
+    let options = Options { strict: true, ..Options::default() };
+    let graph = passes::isolate(&passes::split_long_nodes(graph)?)?;
+    let program = schedule::schedule(&graph, target, &options, false)?;
+    Ok(entry::add_entry(schedule::plan_arena(program), &options))
+}
+
+/// The passes from graph to graph. They see only the processor, so that every back end gets the
+/// same weights.
+fn optimize(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
+    // First, while each rounding of the graph's own is still a node of its own.
+    let graph = passes::widen_halves(graph, strict)?;
+    let graph = passes::simplify(&graph, strict)?;
+    // Before fusion, so that the permutations it inserts are absorbed.
+    let graph = passes::choose_layouts(&graph, cpu, strict)?;
+    let graph = passes::pack_weights(&graph, cpu)?;
+    let graph = passes::split_long_nodes(&graph)?;
+    passes::isolate(&graph)
 }
 
 /// The graph after the passes that rewrite it, and the text of the kernels that it is fused into.
-pub fn explain(_graph: &Graph, _target: &Target, _options: &Options) -> Result<(Graph, String)> {
-    bail!("the compiler has no passes yet")
+pub fn explain(graph: &Graph, target: &Target, options: &Options) -> Result<(Graph, String)> {
+    let graph = optimize(graph, &target.cpu, options.strict)?;
+    let (mut text, mut pending) = (String::new(), vec![&graph]);
+    while let Some(body) = pending.pop() {
+        let kernels = fuse::fuse(body, &target.cpu, &weights::precomputed(body, true));
+        text.extend(kernels.iter().map(|kernel| format!("{kernel}\n")));
+        pending.extend(
+            body.nodes().iter().flat_map(|node| node.op.bodies()).map(|body| &**body).rev(),
+        );
+    }
+    Ok((graph, text))
 }

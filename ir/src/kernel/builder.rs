@@ -71,6 +71,11 @@ impl Builder {
         self.scopes.len() - 1
     }
 
+    /// How many blocks enclose the definition of `var`.
+    pub fn depth_of(&self, var: Var) -> usize {
+        self.depths[var]
+    }
+
     fn fresh(&mut self, ty: Type) -> Var {
         let var = self.function.types.push(ty);
         self.depths[var] = self.depth();
@@ -341,6 +346,13 @@ impl Builder {
         };
         self.push(statement);
         outcome
+    }
+
+    /// Runs `body` for each index from `start`, by `step`, below `end`.
+    pub fn each(&mut self, start: Var, end: Var, step: i64, body: impl FnOnce(&mut Self, Var)) {
+        let (open, index, _) = self.open_for(start, end, step, &[]);
+        body(self, index);
+        self.end(open, &[]);
     }
 
     /// Runs `body` if `condition` holds.

@@ -1,6 +1,6 @@
 //! The algebra that the [`Builder`] applies to integers and masks as it goes. Floats are left alone.
 
-use super::{Access, BinaryOp, Builder, CompareOp, Inst, Lane, Type, Var};
+use super::{Access, BinaryOp, Builder, CompareOp, Conversion, Inst, Lane, Type, Var};
 
 impl Builder {
     /// The value in every lane of `var`, if it is a constant integer or mask.
@@ -57,6 +57,10 @@ impl Builder {
             }
             Inst::Select(_, a, b) if a == b => Some(a),
             Inst::Select(mask, a, b) => Some(if self.as_int(mask)? != 0 { a } else { b }),
+            Inst::Convert(Conversion::Bits, a) => match self.definitions[a] {
+                Some(Inst::Convert(Conversion::Bits, source)) => Some(source),
+                _ => self.as_bits(a).map(|bits| self.constant(ty, bits)),
+            },
             Inst::Splat(a) => self.as_bits(a).map(|bits| self.constant(ty, bits)),
             Inst::Extract(a, _) => match self.definitions[a] {
                 Some(Inst::Splat(scalar)) => Some(scalar),

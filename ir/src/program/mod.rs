@@ -62,6 +62,8 @@ pub struct Call {
     pub cycles: Dim,
     /// The program's status for the kernel's fault `k` is this plus `k`.
     pub status_base: i32,
+    /// The number of faults that it can report.
+    pub faults: usize,
 }
 
 /// One step of a program.

@@ -1,0 +1,270 @@
+//! Writes one node as an expression at one index, leaving an open operand for each that it reads.
+
+use tensorkiln_ir::graph::{Binary, Reduction};
+use tensorkiln_ir::{DType, Dim, Index, Op, Value};
+
+use super::expr::{Element, Expr, Id};
+use super::index::through_view;
+use super::kernel::{Body, Role};
+use super::{Fuser, Site, Use};
+
+impl Fuser<'_> {
+    /// An open operand for `operand` at `index`, read as `like` reads.
+    pub(super) fn read(&mut self, operand: Value, index: Vec<Dim>, like: &Use) -> Id {
+        let stage = &mut self.drafts[like.site.kernel].stages[like.site.stage];
+        let hole = stage.open(self.graph.dtype(operand));
+        self.uses[operand.position()].push(Use { hole, index, ..*like });
+        hole
+    }
+
+    pub(super) fn note_origin(&mut self, kernel: usize, value: Value) {
+        let (origins, origin) = (&mut self.drafts[kernel].origins, &self.graph[value].origin);
+        if !origins.contains(origin) {
+            origins.push(origin.clone());
+        }
+    }
+
+    /// Fills the open operand `at` with the computation of `value`.
+    pub(super) fn expand(&mut self, value: Value, at: Use) {
+        let graph = self.graph;
+        let (node, site) = (&graph[value], at.site);
+        if node.op.is_view() {
+            let (covers, repeats) = match &node.op {
+                Op::Reshape(_) | Op::Permute(_) => (true, false),
+                Op::Slice { .. } => (false, false),
+                Op::Windows { window, .. } => (false, !window.span().is_at_most(window.stride)),
+                _ => (false, true),
+            };
+            let (covers, repeats) = (at.covers && covers, at.repeats || repeats);
+            let index = through_view(graph, value, &at.index);
+            return self.uses[node.operands[0].position()].push(Use {
+                index,
+                covers,
+                repeats,
+                ..at
+            });
+        }
+        self.note_origin(site.kernel, value);
+        let nested = Use { nested: true, ..at.clone() };
+        let expr = match &node.op {
+            _ if self.analysis.is_contraction[value.position()] => self.contract(value, &at),
+            Op::Iota(_) => Expr::Index(at.index[0].clone()),
+            Op::Sizes(sizes) => {
+                let mut part = |fuser: &mut Self, k: usize, _: Dim| {
+                    fuser.push(
+                        site,
+                        Expr::Index(sizes.get(k).cloned().unwrap_or_default()),
+                        DType::I64,
+                    )
+                };
+                let starts: Vec<Dim> = (0..sizes.len().max(1)).map(Dim::from).collect();
+                Expr::Same(self.choose_part(site, DType::I64, &at.index[0], &starts, 0, &mut part))
+            }
+            Op::Concat(axis) => {
+                let sizes = node.operands.iter().map(|&operand| &graph.shape(operand)[*axis]);
+                let starts = sizes
+                    .scan(Dim::ZERO, |next, size| Some(std::mem::replace(next, &*next + size)));
+                let mut part = |fuser: &mut Self, k: usize, inside: Dim| {
+                    let mut index = at.index.clone();
+                    index[*axis] = inside;
+                    fuser.read(node.operands[k], index, &nested)
+                };
+                let starts: Vec<Dim> = starts.collect();
+                Expr::Same(self.choose_part(
+                    site,
+                    node.ty.dtype,
+                    &at.index[*axis],
+                    &starts,
+                    0,
+                    &mut part,
+                ))
+            }
+            Op::Pad { axis, before, between, .. } => {
+                let (size, step) = (&graph.shape(node.operands[0])[*axis], between + 1);
+                let (along, mut index) = (&at.index[*axis] - before, at.index.clone());
+                index[*axis] = along.floor_div(step);
+                let tests = [-along.modulo(step), (size - 1) * step - &along, along];
+                let fill = Use { repeats: true, covers: false, ..nested.clone() };
+                let fill = self.read(node.operands[1], Vec::new(), &fill);
+                let mut inner = self.read(node.operands[0], index, &nested);
+                for test in tests.into_iter().filter(|test| !test.is_non_negative()) {
+                    inner =
+                        self.push(site, Expr::Choose { test, arms: [inner, fill] }, node.ty.dtype);
+                }
+                Expr::Same(inner)
+            }
+            Op::Reduce(reduction, axes) => {
+                let (mut index, mut indices) = (at.index.clone(), Vec::new());
+                for &axis in axes {
+                    let fresh =
+                        self.drafts[site.kernel].fresh(&graph.shape(node.operands[0])[axis]);
+                    index.insert(axis, Dim::from(&fresh));
+                    indices.push(fresh);
+                }
+                let body = self.read(node.operands[0], index, &nested);
+                Expr::Reduce { reduction: *reduction, indices, body, trace: None }
+            }
+            Op::MatMul { .. } => self.sum_of_products(value, &nested),
+            Op::Gather => {
+                let (data, indices) = (node.operands[0], &node.operands[1..]);
+                let anywhere = Use { repeats: true, covers: false, ..nested };
+                self.look_up(value, data, indices, &at, |fuser, index| {
+                    fuser.read(data, index, &anywhere)
+                })
+            }
+            op => {
+                let operands = node.operands.iter().map(|&x| self.read(x, at.index.clone(), &at));
+                Expr::Apply(op.clone(), operands.collect())
+            }
+        };
+        self.set(site, at.hole, expr);
+    }
+
+    /// Picks by bisection the part that holds `position`, where part `first + k` is at `starts[k]`.
+    fn choose_part(
+        &mut self,
+        site: Site,
+        dtype: DType,
+        position: &Dim,
+        starts: &[Dim],
+        first: usize,
+        part: &mut dyn FnMut(&mut Self, usize, Dim) -> Id,
+    ) -> Id {
+        let middle = starts.len() / 2;
+        if middle == 0 {
+            return part(self, first, position - &starts[0]);
+        }
+        let test = position - &starts[middle];
+        let mut half = |fuser: &mut Self, upper: bool| match upper {
+            true => {
+                fuser.choose_part(site, dtype, position, &starts[middle..], first + middle, part)
+            }
+            false => fuser.choose_part(site, dtype, position, &starts[..middle], first, part),
+        };
+        if test.is_non_negative() || test.is_at_most(-1) {
+            return half(self, test.is_non_negative());
+        }
+        let arms = [half(self, true), half(self, false)];
+        self.push(site, Expr::Choose { test, arms }, dtype)
+    }
+
+    /// A product with too few rows or columns for a tile, or of a type that has none.
+    fn sum_of_products(&mut self, value: Value, at: &Use) -> Expr {
+        let node = &self.graph[value];
+        let (rank, dtype) = (node.ty.rank(), node.ty.dtype);
+        let k = self.drafts[at.site.kernel].fresh(&self.graph.shape(node.operands[0])[rank - 1]);
+        let factors =
+            [(node.operands[0], rank - 1), (node.operands[1], rank - 2)].map(|(operand, axis)| {
+                let mut index = at.index.clone();
+                index[axis] = Dim::from(&k);
+                let once = node.ty.shape[axis] == 1;
+                let like =
+                    Use { repeats: at.repeats || !once, covers: at.covers && once, ..at.clone() };
+                let factor = self.read(operand, index, &like);
+                self.push(at.site, Expr::Apply(Op::Cast(dtype), vec![factor]), dtype)
+            });
+        let body =
+            self.push(at.site, Expr::Apply(Op::Binary(Binary::Mul), factors.to_vec()), dtype);
+        Expr::Reduce { reduction: Reduction::Sum, indices: vec![k], body, trace: None }
+    }
+
+    /// Binds the leading axes of `data` to `indices`, around what `body` makes of that element.
+    fn look_up(
+        &mut self,
+        value: Value,
+        data: Value,
+        indices: &[Value],
+        at: &Use,
+        body: impl FnOnce(&mut Self, Vec<Dim>) -> Id,
+    ) -> Expr {
+        let shape = self.graph.shape(data);
+        let (outer, inner) = at.index.split_at(self.graph.shape(indices[0]).len());
+        let once = Dim::product(&shape[indices.len()..]) == 1;
+        let like = Use {
+            repeats: at.repeats || !once,
+            covers: at.covers && once,
+            nested: true,
+            ..at.clone()
+        };
+        let draft = &mut self.drafts[at.site.kernel];
+        let bound: Vec<Index> =
+            shape[..indices.len()].iter().map(|size| draft.fresh(size)).collect();
+        let mut body = body(self, bound.iter().map(Dim::from).chain(inner.to_vec()).collect());
+        for (index, &operand) in bound.into_iter().zip(indices).rev() {
+            let position = self.read(operand, outer.to_vec(), &like);
+            let faults = &mut self.drafts[at.site.kernel].faults;
+            let origin = &self.graph[value].origin;
+            faults.push(format!(
+                "{origin}: an index is out of range for an axis of size {}",
+                index.extent
+            ));
+            let lookup = Expr::Lookup { index, position, fault: faults.len(), body };
+            body = self.push(at.site, lookup, self.graph.dtype(data));
+        }
+        Expr::Same(body)
+    }
+
+    /// Starts the kernel that stores `value`.
+    pub(super) fn compute_in_kernel(&mut self, value: Value) {
+        let graph = self.graph;
+        let (node, shape) = (&graph[value], graph.shape(value));
+        let domain = match node.op {
+            Op::UpdateSlice(_) | Op::Scatter(_) => graph.shape(node.operands[1]),
+            Op::Scan(_) | Op::ArgSort { .. } => &shape[..shape.len() - 1],
+            _ => shape,
+        };
+        let at = self.open_kernel(value, domain);
+        let (site, dtype) = (at.site, node.ty.dtype);
+        let stored = |fuser: &mut Self, index: &[Dim]| -> Element {
+            fuser.element(site.kernel, value, Role::Write, index)
+        };
+        self.note_origin(site.kernel, value);
+        let root = match &node.op {
+            Op::Contiguous => Expr::Keep(
+                stored(self, &at.index),
+                self.read(node.operands[0], at.index.clone(), &at),
+            ),
+            Op::UpdateSlice(starts) => {
+                self.need(node.operands[0], value.position());
+                let index: Vec<Dim> =
+                    at.index.iter().zip(starts).map(|(at, start)| at + start).collect();
+                Expr::Keep(stored(self, &index), self.read(node.operands[1], at.index.clone(), &at))
+            }
+            Op::Scatter(reduction) => {
+                self.need(node.operands[0], value.position());
+                self.drafts[site.kernel].ordered = true;
+                let nested = Use { nested: true, ..at.clone() };
+                self.look_up(value, value, &node.operands[2..], &at, |fuser, index| {
+                    let element = stored(fuser, &index);
+                    let mut update = fuser.read(node.operands[1], at.index.clone(), &nested);
+                    if let Some(reduction) = reduction {
+                        let both =
+                            vec![fuser.push(site, Expr::Load(element.clone()), dtype), update];
+                        update = fuser.push(
+                            site,
+                            Expr::Apply(Op::Binary(reduction.binary()), both),
+                            dtype,
+                        );
+                    }
+                    fuser.push(site, Expr::Keep(element, update), dtype)
+                })
+            }
+            Op::Scan(reduction) => {
+                let along = self.drafts[site.kernel].fresh(&shape[domain.len()]);
+                let index = [&at.index[..], &[Dim::from(&along)]].concat();
+                let trace = Some(stored(self, &index));
+                let body = self.read(node.operands[0], index, &Use { nested: true, ..at.clone() });
+                Expr::Reduce { reduction: *reduction, indices: vec![along], body, trace }
+            }
+            Op::ArgSort { .. } => {
+                self.buffer(site.kernel, node.operands[0]);
+                let sort =
+                    Body::Sort { rows: Dim::product(domain), length: shape[domain.len()].clone() };
+                self.drafts[site.kernel].special = Some((sort, Vec::new()));
+                return;
+            }
+            _ => return self.keep(value, at, &[], true),
+        };
+        self.set(site, at.hole, root);
+    }
+}

@@ -1,0 +1,117 @@
+//! Lowering: one fused kernel to one function of kernel IR, vectorized for the target.
+
+mod access;
+mod arithmetic;
+mod convert;
+mod cost;
+mod depthwise;
+mod emitter;
+mod evaluate;
+mod lanes;
+mod loops;
+mod product;
+mod sort;
+mod strips;
+mod sweep;
+mod tile;
+mod winograd;
+
+use tensorkiln_ir::kernel::{Access, Builder, Function, Type};
+use tensorkiln_ir::{DType, Dim, Symbol, Target};
+
+use self::emitter::Emitter;
+pub use self::emitter::Routine;
+use crate::fuse::expr::Memory;
+use crate::fuse::kernel::Body;
+
+/// How a kernel finds the memory of one of its slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    /// At this position among its arguments.
+    Argument(usize),
+    /// At this offset in its record.
+    Record(usize),
+    /// In the blob whose index is at this offset in its record.
+    Blob(usize),
+    /// In scratch, where a row block puts it.
+    Scratch,
+}
+
+/// All that decides a kernel's code. Kernels with equal ones share a function.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Blueprint {
+    pub body: Body,
+    pub slots: Vec<(Source, DType)>,
+}
+
+/// A kernel's function, and what a call of it must know.
+pub struct Lowered {
+    pub function: Function,
+    /// The inline micro-kernels that it calls.
+    pub routines: Vec<Routine>,
+    pub sizes: Vec<Symbol>,
+    pub tasks: Dim,
+    pub scratch_bytes: Dim,
+    pub operations: Dim,
+    pub cycles: Dim,
+}
+
+pub fn lower(
+    Blueprint { body, slots }: &Blueprint,
+    name: &str,
+    target: &Target,
+    strict: bool,
+) -> Lowered {
+    let (b, [args, record, scratch, begin, end]) = Builder::new(name, [Type::I64; 5]);
+    let mut e = Emitter::new(b, target, strict, scratch, (begin, end));
+    let word = |b: &mut Builder, address, offset: usize| {
+        let address = b.plus(address, offset as i64);
+        b.load_settled(Type::I64, Access::at(address, 0))
+    };
+    let buffers = slots.iter().filter(|slot| matches!(slot.0, Source::Argument(_))).count();
+    let sizes = body.symbols();
+    for (position, symbol) in sizes.iter().enumerate() {
+        let value = word(&mut e.b, args, 8 * (buffers + position));
+        e.sizes.define(symbol.clone(), value);
+    }
+    for (slot, &(source, dtype)) in slots.iter().enumerate() {
+        let address = match source {
+            Source::Argument(position) => word(&mut e.b, args, 8 * position),
+            Source::Record(offset) => e.b.plus(record, offset as i64),
+            Source::Blob(offset) => {
+                let table = word(&mut e.b, args, 8 * (buffers + sizes.len()));
+                let index = word(&mut e.b, record, offset);
+                let entry = e.b.step(table, index, 8);
+                word(&mut e.b, entry, 0)
+            }
+            Source::Scratch => scratch,
+        };
+        e.memories.insert(Memory::Slot(slot), (address, dtype));
+    }
+    let tasks = match body {
+        Body::Loops(loops) => e.loops(loops),
+        Body::Product(product) => e.product(product),
+        Body::RowBlock(parts) => {
+            let passed =
+                |memory| matches!(memory, Memory::Slot(slot) if slots[slot].0 == Source::Scratch);
+            e.row_block(parts, &passed)
+        }
+        Body::Stencil(stencil) => match stencil.winograd {
+            Some((tile, width)) => e.winograd(stencil, tile, width),
+            None => e.depthwise(stencil),
+        },
+        Body::Sort { rows, length } => e.sort(rows, length),
+    };
+    let (operations, cycles) = cost::totals(body, target);
+    let success = e.b.constant(Type::I32, 0);
+    let function = e.b.finish(Some(success));
+    Lowered {
+        function,
+        routines: e.routines,
+        sizes,
+        tasks,
+        scratch_bytes: e.scratch_bytes,
+        operations,
+        cycles,
+    }
+}

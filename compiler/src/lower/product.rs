@@ -1,0 +1,308 @@
+//! Contraction kernels: the loops around the tile, and the epilogue on each block of sums.
+//!
+//! A task is a block of rows by a group of panels. Its sums build up in scratch over blocks of `k`
+//! small enough that a panel's part stays in level 1 cache while all rows pass it.
+
+use tensorkiln_ir::kernel::{Access, Callee, CompareOp, Type, Var};
+use tensorkiln_ir::{DType, Dim};
+use tensorkiln_lanes::tile::{Arguments, Kind, MAX_ROWS};
+
+use super::emitter::{Emitter, Range, Routine, fields};
+use super::sweep::is_multiple;
+use crate::fuse::expr::{Element, Expr, Memory, Stage};
+use crate::fuse::index::{estimate, flatten, runs, separate};
+use crate::fuse::kernel::{Loops, Product};
+
+/// The most rows of a task. Each word of B that is fetched then serves this many.
+const BLOCK_ROWS: usize = 24 * MAX_ROWS;
+/// The most rows that pass through a row block at once.
+const ROW_BLOCK_ROWS: usize = 8 * MAX_ROWS;
+/// The most words of `k` in one call of the tile.
+const BLOCK_WORDS: usize = 384;
+/// The fewest and the most columns of a task.
+const GROUP_COLUMNS: [usize; 2] = [64, 256];
+/// Groups shrink until there are this many tasks, so that threads can share them evenly.
+const ENOUGH_TASKS: f64 = 12.0;
+
+/// The rows of each block when `rows` are cut evenly into whole tiles, and the number of blocks.
+pub fn even_blocks(rows: &Dim, most: usize) -> (Dim, Dim) {
+    let size = rows.ceil_div(rows.ceil_div(most)).round_up(MAX_ROWS).minimum(most);
+    let size = if rows.as_const().is_some() { size.minimum(rows).maximum(1) } else { size };
+    (size.clone(), rows.ceil_div(size))
+}
+
+/// The scratch of one product, and how its `k` is cut.
+struct Workspace<'a> {
+    product: &'a Product,
+    /// The part of A's offset that depends on the batch and the row.
+    row_offset: Dim,
+    taps: Dim,
+    run: Dim,
+    /// In bytes.
+    a_step: Dim,
+    tap_table: Var,
+    row_table: Var,
+    /// The columns of a group.
+    columns: usize,
+    sums: Var,
+}
+
+impl Workspace<'_> {
+    fn panel_bytes(&self) -> Dim {
+        &self.product.k.extent * (4 * self.product.width)
+    }
+}
+
+impl Emitter<'_> {
+    pub fn product(&mut self, product: &Product) -> Dim {
+        let (batch, m, n) = product.axes();
+        let (rows, blocks) = even_blocks(&m.extent, BLOCK_ROWS);
+        let others =
+            batch.iter().map(|index| estimate(&index.extent)).product::<f64>() * estimate(&blocks);
+        let mut columns = GROUP_COLUMNS[1];
+        while columns > GROUP_COLUMNS[0]
+            && others * (estimate(&n.extent) / columns as f64) < ENOUGH_TASKS
+        {
+            columns /= 2;
+        }
+        let space = self.workspace(product, m.extent.minimum(BLOCK_ROWS), columns);
+        let (block, group) = (self.fresh(blocks), self.fresh(n.extent.ceil_div(space.columns)));
+        let (rows, columns) =
+            (Range::block(m, &block, rows), Range::block(n, &group, space.columns));
+        if product.packed {
+            return self.tasks(&[batch, &[block, group.clone()]].concat(), |e, starts| {
+                e.when(starts, |e| e.find_rows(&space, &rows));
+                let panels = e.address(&product.b);
+                let panels = e.at(
+                    panels,
+                    Dim::from(&group) * (space.columns / product.width) * space.panel_bytes(),
+                );
+                e.multiply(&space, &rows, &columns, panels);
+            });
+        }
+        let panels = self.reserve(space.panel_bytes() * (space.columns / product.width));
+        self.tasks(&[batch, &[group, block]].concat(), |e, starts| {
+            e.when(starts, |e| e.pack(product, &columns, panels));
+            e.find_rows(&space, &rows);
+            e.multiply(&space, &rows, &columns, panels);
+        })
+    }
+
+    /// `passed` tells the tensors that exist only for the rows at hand.
+    pub fn row_block(
+        &mut self,
+        (first, loops, second): &(Product, Loops, Product),
+        passed: &dyn Fn(Memory) -> bool,
+    ) -> Dim {
+        let (batch, m, _) = first.axes();
+        let (size, blocks) = even_blocks(&m.extent, ROW_BLOCK_ROWS);
+        let most = m.extent.minimum(ROW_BLOCK_ROWS);
+        let batches = Dim::product(batch.iter().map(|index| &index.extent));
+        let (instance, block) = (self.fresh(batches), self.fresh(blocks));
+        let scores =
+            first.epilogue.elements().map(|element| element.memory).find(|&memory| passed(memory));
+        let between = [
+            (scores.unwrap_or(second.a.memory), &first.axes().2.extent),
+            (second.a.memory, &second.k.extent),
+        ];
+        let between = between.map(|(memory, length)| {
+            let dtype = self.memories[&memory].1;
+            (memory, self.reserve(&most * length * dtype.size()), length * dtype.size(), dtype)
+        });
+        self.reserve_locals(loops);
+        let parts = [first, second].map(|product| {
+            let space = self.workspace(product, most.clone(), GROUP_COLUMNS[1]);
+            let panels =
+                self.reserve(space.panel_bytes() * product.axes().2.extent.ceil_div(product.width));
+            (space, panels)
+        });
+        self.tasks(&[instance.clone(), block.clone()], |e, starts| {
+            let rows = Range::block(m, &block, &size);
+            let first_row = Dim::from(&instance) * &m.extent + &rows.start;
+            // Each tensor is placed so that the rows at hand fall in scratch.
+            for (memory, scratch, row_bytes, dtype) in &between {
+                let address = e.at(*scratch, -(&first_row * row_bytes));
+                e.memories.insert(*memory, (address, *dtype));
+            }
+            let run = |e: &mut Self, (space, panels): &(Workspace<'_>, Var)| {
+                let (product, (batch, m, n)) = (space.product, space.product.axes());
+                e.bind_digits(batch, &Dim::from(&instance));
+                e.when(starts, |e| e.pack(product, &Range::whole(n), *panels));
+                let (rows, group) =
+                    (Range::block(m, &block, &size), e.fresh(n.extent.ceil_div(space.columns)));
+                e.find_rows(space, &rows);
+                e.each(&Range::whole(&group), |e| {
+                    let panels = e.at(
+                        *panels,
+                        Dim::from(&group) * (space.columns / product.width) * space.panel_bytes(),
+                    );
+                    e.multiply(space, &rows, &Range::block(n, &group, space.columns), panels);
+                });
+            };
+            run(e, &parts[0]);
+            e.repeat(&rows.length, |e, row| {
+                e.bind_digits(&loops.rows, &(&first_row + row));
+                e.row(loops, &[]);
+            });
+            run(e, &parts[1]);
+        })
+    }
+
+    fn workspace<'p>(&mut self, product: &'p Product, rows: Dim, columns: usize) -> Workspace<'p> {
+        let (k, size) = (&product.k, self.memories[&product.a.memory].1.size());
+        let (row_offset, along) =
+            separate(&product.a.offset, k).expect("fusion checked the operand");
+        let (run, stride) = runs(&along, k).expect("fusion checked the operand");
+        let taps = k.extent.exact_div(&run).unwrap_or(Dim::ONE);
+        let tap_table = self.reserve(&taps * 8);
+        self.repeat(&taps, |e, tap| {
+            let (entry, distance) =
+                (e.at(tap_table, &tap * 8), e.dim(along.with(k, &(tap * &run)) * size));
+            e.b.store(Access::at(entry, 0), distance);
+        });
+        let all = product.axes().2.extent.as_usize().unwrap_or(usize::MAX);
+        let columns =
+            (columns / product.width).min(all.div_ceil(product.width)).max(1) * product.width;
+        let (row_table, sums) = (self.reserve(&rows * 8), self.reserve(rows * (4 * columns)));
+        Workspace {
+            product,
+            row_offset,
+            taps,
+            run,
+            a_step: stride * size,
+            tap_table,
+            row_table,
+            columns,
+            sums,
+        }
+    }
+
+    fn find_rows(&mut self, space: &Workspace<'_>, rows: &Range) {
+        self.each(rows, |e| {
+            let start = e.address(&Element { offset: space.row_offset.clone(), ..space.product.a });
+            let entry = e.at(space.row_table, rows.position() * 8);
+            e.b.store(Access::at(entry, 0), start);
+        });
+    }
+
+    /// Copies `columns` of B, which start at a panel's edge, into panels.
+    fn pack(&mut self, product: &Product, columns: &Range, panels: Var) {
+        let (k, width) = (&product.k, product.width);
+        let (panel, memory) =
+            (self.fresh(columns.length.ceil_div(width)), self.staging(panels, DType::F32));
+        let first = Dim::from(&panel) * width;
+        let ragged = !is_multiple(&columns.length, width);
+        let length = if ragged { (&columns.length - &first).minimum(width) } else { width.into() };
+        let part = Range { index: columns.index.clone(), start: &columns.start + &first, length };
+        let offset = &first * &k.extent + Dim::from(k) * width + part.position();
+        let mut copy = Stage::default();
+        let value = copy.push(Expr::Load(product.b.clone()), DType::F32);
+        copy.push(Expr::Keep(Element { memory, offset }, value), DType::F32);
+        self.each(&Range::whole(&panel), |e| {
+            // The tile multiplies the unused columns too, and denormals there would slow it.
+            let short = e.dim(&part.length);
+            let short = e.b.compare_to(CompareOp::Lt, short, width as i64);
+            e.when(short, |e| {
+                let (start, zero) =
+                    (e.at(panels, &first * &k.extent * 4), e.b.constant(Type::I32, 0));
+                let bytes = e.dim(&k.extent * (4 * width));
+                e.b.call(Callee::External("memset".to_owned()), &[start, zero, bytes], Type::I64);
+            });
+            e.nest(&copy, &[Range::whole(k), part.clone()]);
+        });
+    }
+
+    /// The sums of `rows` by `columns`, and their epilogue.
+    fn multiply(&mut self, space: &Workspace<'_>, rows: &Range, columns: &Range, panels: Var) {
+        let (product, width) = (space.product, space.product.width);
+        let direct = direct_output(product);
+        let (sums, stride) = match &direct {
+            Some((output, stride)) => {
+                let corner = output
+                    .offset
+                    .with(&rows.index, &rows.start)
+                    .with(&columns.index, &columns.start);
+                (self.address(&Element { offset: corner, ..*output }), stride * 4)
+            }
+            None => (space.sums, Dim::from(4 * space.columns)),
+        };
+        // A block of k is either some whole taps, or a part of one.
+        let (taps, run) = (&space.taps, &space.run);
+        let (block, first_tap, tap_count, start, words);
+        if let Some(short) = run.as_usize().filter(|&run| run <= BLOCK_WORDS) {
+            let each = taps.ceil_div(taps.ceil_div(BLOCK_WORDS / short.max(1)));
+            block = self.fresh(taps.ceil_div(&each).maximum(1));
+            (first_tap, start, words) = (Dim::from(&block) * &each, Dim::ZERO, run.clone());
+            tap_count = each.minimum(taps - &first_tap);
+        } else {
+            let parts = run.ceil_div(BLOCK_WORDS).maximum(1);
+            let each = run.ceil_div(&parts).round_up(16);
+            block = self.fresh((taps * &parts).maximum(1));
+            first_tap = Dim::from(&block).floor_div(&parts);
+            (tap_count, start) = (taps.minimum(1), Dim::from(&block).modulo(&parts) * &each);
+            words = each.minimum(run - &start).maximum(0);
+        }
+        self.each(&Range::whole(&block), |e| {
+            let b = e.at(panels, (&first_tap * run + &start) * (4 * width));
+            let (next_block, next_group) = (
+                e.at(b, &tap_count * &words * (4 * width)),
+                e.at(panels, space.panel_bytes() * (space.columns / width)),
+            );
+            let left = e.dim(&block.extent - &block);
+            let is_last = e.b.compare_to(CompareOp::Eq, left, 1);
+            let arguments = fields!(Arguments {
+                a_rows: space.row_table,
+                rows: e.dim(&rows.length),
+                taps: e.at(space.tap_table, &first_tap * 8),
+                tap_count: e.dim(&tap_count),
+                a_offset: e.dim(&start * &space.a_step),
+                run: e.dim(&words),
+                a_step: e.dim(&space.a_step),
+                b: b,
+                panels: e.dim(columns.length.ceil_div(width)),
+                panel_stride: e.dim(space.panel_bytes()),
+                c: sums,
+                c_stride: e.dim(&stride),
+                accumulate: e.dim(&block),
+                upcoming: e.b.select(is_last, next_group, next_block),
+            });
+            e.call(
+                Routine::Tile { kind: product.kind, width, dense: space.a_step == 4 },
+                &arguments,
+            );
+        });
+        if direct.is_none() {
+            let dtype = if let Kind::Integer(_) = product.kind { DType::I32 } else { DType::F32 };
+            self.epilogue(
+                &product.epilogue,
+                (sums, dtype),
+                &[rows.clone(), columns.clone()],
+                &[space.columns.into()],
+            );
+        }
+    }
+
+    /// Runs `stage` over `ranges` of a block of sums, whose axes after the first have `sizes`.
+    pub fn epilogue(&mut self, stage: &Stage, sums: (Var, DType), ranges: &[Range], sizes: &[Dim]) {
+        let positions: Vec<Dim> = ranges.iter().map(Range::position).collect();
+        let offset = flatten(&positions, &[&[Dim::ONE], sizes].concat());
+        let mut stage = stage.clone();
+        stage
+            .elements_mut()
+            .filter(|element| element.memory == Memory::Block)
+            .for_each(|element| element.offset = offset.clone());
+        self.memories.insert(Memory::Block, sums);
+        self.nest(&stage, ranges);
+    }
+}
+
+/// If the epilogue only stores whole panels in rows, where to and how far apart: the tile can do it.
+fn direct_output(product: &Product) -> Option<(Element, Dim)> {
+    let [(Expr::Load(_), _), (Expr::Keep(output, _), _)] = &product.epilogue.exprs[..] else {
+        return None;
+    };
+    let (_, m, n) = product.axes();
+    let (rest, across) = output.offset.linear_in(n)?;
+    let whole = across == 1 && is_multiple(&n.extent, product.width);
+    Some((output.clone(), rest.linear_in(m).filter(|_| whole)?.1))
+}

@@ -1,0 +1,240 @@
+//! The batch-reduce tile as kernel IR. `tensorkiln_lanes::tile` describes its arguments.
+
+use tensorkiln_ir::Target;
+use tensorkiln_ir::kernel::{Access, BinaryOp, Builder, CompareOp, Function, Lane, Type, Var};
+use tensorkiln_lanes::tile::{Arguments, Kind, MAX_ROWS, UNROLL, next_rows};
+
+use super::emitter::load_fields;
+use super::lanes::Inline;
+
+/// What all tiles of a call have in common.
+struct Tiles<'a> {
+    target: &'a Target,
+    kind: Kind,
+    /// The bytes of one word of every column of a panel.
+    panel_row: i64,
+    taps: Var,
+    tap_count: Var,
+    a_offset: Var,
+    run: Var,
+    a_step: Var,
+    panel_stride: Var,
+    c_stride: Var,
+    accumulate: Var,
+}
+
+/// Where one tile reads and writes.
+#[derive(Clone, Copy)]
+struct Corner {
+    a_rows: Var,
+    b: Var,
+    c: Var,
+    /// The next line to prefetch, and the distance to the one after.
+    ahead: Option<(Var, Var)>,
+}
+
+pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bool) -> Function {
+    let (mut builder, [arguments]) = Builder::new(name, [Type::I64]);
+    let f = &mut builder;
+    load_fields!(
+        f,
+        arguments,
+        Arguments {
+            a_rows,
+            rows,
+            taps,
+            tap_count,
+            a_offset,
+            run,
+            a_step,
+            b,
+            panels,
+            panel_stride,
+            c,
+            c_stride,
+            accumulate,
+            upcoming
+        }
+    );
+    let a_step = if dense { f.int(4) } else { a_step };
+    let (panel_row, zero) = (4 * width as i64, f.int(0));
+    let tiles = Tiles {
+        target,
+        kind,
+        panel_row,
+        taps,
+        tap_count,
+        a_offset,
+        run,
+        a_step,
+        panel_stride,
+        c_stride,
+        accumulate,
+    };
+    let panel = |f: &mut Builder, index: Var| {
+        let distance = f.mul(index, panel_stride);
+        Corner { a_rows, b: f.add(b, distance), c: f.step(c, index, panel_row), ahead: None }
+    };
+    let across = width / target.lanes;
+    // One row has too few sums to hide latency, so it takes several panels at once if they fit.
+    let at_once: Vec<usize> =
+        [4, 2, 1].into_iter().filter(|count| count * across <= target.registers / 2).collect();
+    let one_row = f.compare_to(CompareOp::Eq, rows, if at_once.is_empty() { 0 } else { 1 });
+    let mut open = f.open_if(one_row);
+    let mut done = zero;
+    for &count in &at_once {
+        let end = f.immediate(BinaryOp::And, panels, -(count as i64));
+        f.each(done, end, count as i64, |f, index| {
+            let corner = panel(f, index);
+            tiles.tile(f, corner, 1, count, across);
+        });
+        done = end;
+    }
+    f.otherwise(&mut open, &[]);
+    // Together, a panel's tiles prefetch all of the next one.
+    let (line, bytes) = (f.int(64), f.int(UNROLL as i64 * panel_row - 1));
+    let (padded, most) = (f.plus(rows, MAX_ROWS as i64 - 1), f.int(MAX_ROWS as i64));
+    let count = f.div(padded, most);
+    let share = f.div(bytes, count);
+    let share = f.plus(share, 1);
+    let pace = f.min(share, line);
+    let vectors = (1..=target.registers / 8)
+        .rev()
+        .find(|&vectors| across.is_multiple_of(vectors))
+        .unwrap_or(1);
+    f.each(zero, panels, 1, |f, index| {
+        let (whole, following) = (panel(f, index), f.plus(index, 1));
+        let (more, next) =
+            (f.compare(CompareOp::Lt, following, panels), f.add(whole.b, panel_stride));
+        let (ahead, end) = (f.select(more, next, upcoming), f.int(panel_row));
+        // A tile may be narrower than its panel.
+        f.each(zero, end, (4 * vectors * target.lanes) as i64, |f, column| {
+            let corner = Corner {
+                a_rows,
+                b: f.add(whole.b, column),
+                c: f.add(whole.c, column),
+                ahead: Some((ahead, pace)),
+            };
+            tiles.all_rows(f, corner, rows, vectors, if at_once.is_empty() { 1 } else { 2 });
+        });
+    });
+    f.end(open, &[]);
+    builder.finish(None)
+}
+
+impl Tiles<'_> {
+    fn all_rows(&self, f: &mut Builder, corner: Corner, rows: Var, vectors: usize, fewest: usize) {
+        let (yes, (ahead, pace)) =
+            (f.constant(Lane::Mask.by(1), 1), corner.ahead.unwrap_or((rows, rows)));
+        let (open, state) = f.open_while(&[yes, rows, corner.a_rows, corner.c, ahead]);
+        let [_, left, a_rows, c, ahead] = state[..] else {
+            unreachable!("five values are carried")
+        };
+        let mut count = left;
+        for some in (MAX_ROWS + 1..=MAX_ROWS + 3).rev() {
+            let relation = if some == MAX_ROWS + 3 { CompareOp::Le } else { CompareOp::Eq };
+            let (some_rows, taken) = (f.int(some as i64), f.int(next_rows(some) as i64));
+            let applies = f.compare(relation, some_rows, left);
+            count = f.select(applies, taken, count);
+        }
+        let corner = Corner { a_rows, c, ahead: Some((ahead, pace)), ..corner };
+        let ahead = self.dispatch(f, corner, count, vectors, (fewest, MAX_ROWS));
+        let (left, a_rows, distance) =
+            (f.sub(left, count), f.step(a_rows, count, 8), f.mul(count, self.c_stride));
+        let (more, c) = (f.compare_to(CompareOp::Ne, left, 0), f.add(c, distance));
+        f.end(open, &[more, left, a_rows, c, ahead]);
+    }
+
+    /// The tile for `count` rows, which is between `fewest` and `most`.
+    fn dispatch(
+        &self,
+        f: &mut Builder,
+        corner: Corner,
+        count: Var,
+        vectors: usize,
+        (fewest, most): (usize, usize),
+    ) -> Var {
+        if fewest == most {
+            return self.tile(f, corner, most, 1, vectors);
+        }
+        let is_most = f.compare_to(CompareOp::Eq, count, most as i64);
+        let mut open = f.open_if(is_most);
+        let ahead = self.tile(f, corner, most, 1, vectors);
+        f.otherwise(&mut open, &[ahead]);
+        let ahead = self.dispatch(f, corner, count, vectors, (fewest, most - 1));
+        f.end(open, &[ahead])[0]
+    }
+
+    /// `rows` by `vectors` of each of `panels`, with every sum in a register. Gives the next line
+    /// to prefetch.
+    fn tile(
+        &self,
+        f: &mut Builder,
+        corner: Corner,
+        rows: usize,
+        panels: usize,
+        vectors: usize,
+    ) -> Var {
+        let lane = if let Kind::Integer(_) = self.kind { Lane::I32 } else { Lane::F32 };
+        let (ty, bytes) = (lane.by(self.target.lanes), 4 * self.target.lanes);
+        let (zero, columns) = (f.int(0), panels * vectors);
+        let starts: Vec<Var> = (0..rows)
+            .map(|row| f.load(Type::I64, Access::at(corner.a_rows, 8 * row as i32)))
+            .collect();
+        // The state is the place in B, the line to prefetch, and the sums; then the place in A.
+        let mut state = vec![corner.b, corner.ahead.map_or(zero, |(ahead, _)| ahead)];
+        state.resize(2 + rows * columns, f.constant(ty, 0));
+        let word = |f: &mut Builder, state: &mut [Var]| {
+            let (b, offset) = (state[0], state[state.len() - 1]);
+            let load = |column: usize| {
+                let panel = f.times(self.panel_stride, (column / vectors) as i64);
+                let address = f.add(panel, b);
+                f.load(ty, Access::at(address, (column % vectors * bytes) as i32))
+            };
+            let weights: Vec<Var> = (0..columns).map(load).collect();
+            for (row, &start) in starts.iter().enumerate() {
+                let address = f.add(start, offset);
+                let a = f.load(lane.by(1), Access::at(address, 0));
+                let a = f.splat(a, ty.lanes);
+                for (sum, &weight) in state[2 + row * columns..].iter_mut().zip(&weights) {
+                    *sum = self.kind.step(&Inline::new(f, self.target, ty.lanes), *sum, a, weight);
+                }
+            }
+            (state[0], state[state.len() - 1]) =
+                (f.plus(b, self.panel_row), f.add(offset, self.a_step));
+        };
+        let (each_tap, tap, mut state) = f.open_for(zero, self.tap_count, 1, &state);
+        let entry = f.step(self.taps, tap, 8);
+        let offset = f.load(Type::I64, Access::at(entry, 0));
+        state.push(f.add(offset, self.a_offset));
+        let unrolled = f.immediate(BinaryOp::And, self.run, -(UNROLL as i64));
+        for (start, end, words) in [(zero, unrolled, UNROLL), (unrolled, self.run, 1)] {
+            let (open, _, mut inner) = f.open_for(start, end, words as i64, &state);
+            if let Some((_, pace)) = corner.ahead.filter(|_| words > 1) {
+                f.prefetch(inner[1]);
+                inner[1] = f.add(inner[1], pace);
+            }
+            (0..words).for_each(|_| word(f, &mut inner));
+            state = f.end(open, &inner);
+        }
+        state.pop();
+        let state = f.end(each_tap, &state);
+
+        let store = |f: &mut Builder, adding: bool| {
+            for (at, &sum) in state[2..].iter().enumerate() {
+                let row = f.times(self.c_stride, (at / columns) as i64);
+                let place = Access::at(f.add(corner.c, row), (at % columns * bytes) as i32);
+                let before = adding.then(|| f.load(ty, place));
+                let total = before.map_or(sum, |before| f.add(before, sum));
+                f.store(place, total);
+            }
+        };
+        let adding = f.compare_to(CompareOp::Ne, self.accumulate, 0);
+        let mut open = f.open_if(adding);
+        store(f, true);
+        f.otherwise(&mut open, &[]);
+        store(f, false);
+        f.end(open, &[]);
+        state[1]
+    }
+}

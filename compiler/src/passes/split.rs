@@ -1,0 +1,72 @@
+//! Splits nodes that would make one kernel too large, or leave it with too little to share out.
+
+use tensorkiln_ir::graph::Reduction;
+use tensorkiln_ir::{Dim, Graph, Op, Result, Value};
+
+use super::rewriter::{Rewriter, rewrite};
+
+/// The most operands of a concatenation. A longer one becomes a tree.
+const CONCAT_OPERANDS: usize = 24;
+
+/// The values that each part of a split reduction covers: well over the cost of a task.
+const REDUCTION_BLOCK: usize = 16384;
+
+/// A reduction with this many results already has rows enough for the threads.
+const ENOUGH_ROWS: usize = 8;
+
+pub fn split_long_nodes(graph: &Graph) -> Result<Graph> {
+    rewrite(graph, &split_long_nodes, &mut |new, old, operands| match &graph[old].op {
+        op @ Op::Concat(_) if operands.len() > CONCAT_OPERANDS => {
+            let mut parts = operands.to_vec();
+            while parts.len() > 1 {
+                let joined = parts.chunks(CONCAT_OPERANDS).map(|chunk| new.emit(op.clone(), chunk));
+                parts = joined.collect::<Result<_>>()?;
+            }
+            Ok(parts.pop())
+        }
+        Op::Reduce(reduction, axes) => {
+            let rank = new.graph.shape(operands[0]).len();
+            let trailing = axes.first().is_some_and(|first| first + axes.len() == rank);
+            let few = graph[old].ty.count().as_usize().is_some_and(|rows| rows < ENOUGH_ROWS);
+            if trailing && few {
+                in_blocks(new, *reduction, operands[0], axes[0])
+            } else {
+                Ok(None)
+            }
+        }
+        _ => Ok(None),
+    })
+}
+
+/// Reduces the axes of `x` from `first` on in blocks fixed by the shape, and then the blocks.
+fn in_blocks(
+    new: &mut Rewriter,
+    reduction: Reduction,
+    x: Value,
+    first: usize,
+) -> Result<Option<Value>> {
+    let shape = new.shape(x);
+    let length = Dim::product(&shape[first..]).as_usize().unwrap_or(0);
+    if length < 4 * REDUCTION_BLOCK {
+        return Ok(None);
+    }
+    // Equal blocks keep the whole operand one view, which fuses. Failing those, there is a rest.
+    let block =
+        (REDUCTION_BLOCK / 8..=REDUCTION_BLOCK).rev().find(|&size| length.is_multiple_of(size));
+    let block = block.unwrap_or(REDUCTION_BLOCK);
+    let with = |last: &[usize]| -> Vec<Dim> {
+        shape[..first].iter().cloned().chain(last.iter().map(|&size| size.into())).collect()
+    };
+    let (flat, whole) = (new.reshape(x, with(&[length]))?, length / block * block);
+    let blocks = new.slice(flat, first, Dim::ZERO, whole.into())?;
+    let blocks = new.reshape(blocks, with(&[length / block, block]))?;
+    let partial = new.emit(Op::Reduce(reduction, vec![first + 1]), &[blocks])?;
+    let partial = new.emit(Op::Contiguous, &[partial])?;
+    let mut total = new.emit(Op::Reduce(reduction, vec![first]), &[partial])?;
+    if whole < length {
+        let rest = new.slice(flat, first, whole.into(), (length - whole).into())?;
+        let rest = new.emit(Op::Reduce(reduction, vec![first]), &[rest])?;
+        total = new.emit(Op::Binary(reduction.binary()), &[total, rest])?;
+    }
+    Ok(Some(total))
+}

@@ -1,0 +1,158 @@
+//! One call of a kernel: its record in params, its blobs, and the function that it shares with
+//! every kernel like it.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tensorkiln_ir::abi::ALIGNMENT;
+use tensorkiln_ir::program::{Action, Blob, Buffer, Call};
+use tensorkiln_ir::{Array, Graph, Program, Result, Target, Value};
+
+use super::Scheduler;
+use crate::fuse::expr::Expr;
+use crate::fuse::kernel::{Body, Kernel, Role};
+use crate::lower::{Blueprint, Lowered, Routine, Source, lower};
+use crate::weights;
+
+/// A constant up to this size is copied into each record that needs it. A larger one is a blob.
+const RECORD_BYTES: usize = 8192;
+
+#[derive(Default)]
+pub struct Calls {
+    lowered: Vec<Lowered>,
+    known: FxHashMap<Blueprint, usize>,
+    /// The position of each blob, by its recipe and its sources.
+    blobs: FxHashMap<(Option<Arc<Graph>>, Vec<Array>), usize>,
+}
+
+impl Calls {
+    /// Moves the functions into `program`, with each micro-kernel that they call.
+    pub fn finish(self, program: &mut Program, target: &Target) {
+        let mut routines: Vec<Routine> = Vec::new();
+        for lowered in self.lowered {
+            program.module.functions.push(lowered.function);
+            for routine in lowered.routines {
+                if !routines.contains(&routine) {
+                    routines.push(routine);
+                }
+            }
+        }
+        program
+            .module
+            .functions
+            .extend(routines.into_iter().map(|routine| routine.generate(target)));
+    }
+}
+
+/// Whether the kernel only moves elements, and not in the order in which they lie.
+fn is_transposition(body: &Body) -> bool {
+    let Body::Loops(loops) = body else { return false };
+    match &loops.stages[..] {
+        [stage] => matches!(&stage.exprs[..], [(Expr::Load(from), _), (Expr::Keep(to, _), _)]
+        if stage.indices.len() > 1 && stage.indices.last().is_some_and(|last| {
+            from.offset.linear_in(last).map(|(_, stride)| stride) != to.offset.linear_in(last).map(|(_, stride)| stride)
+        })),
+        _ => false,
+    }
+}
+
+fn kind_of(body: &Body) -> &'static str {
+    match body {
+        Body::Loops(_) if is_transposition(body) => "transpose",
+        Body::Loops(loops) if loops.ordered => "scatter",
+        Body::Loops(loops) if loops.stages.len() > 1 => "rows",
+        Body::Loops(_) => "loop",
+        Body::Product(_) => "product",
+        Body::Stencil(stencil) if stencil.winograd.is_some() => "winograd",
+        Body::Stencil(_) => "depthwise",
+        Body::RowBlock(_) => "row_block",
+        Body::Sort { .. } => "sort",
+    }
+}
+
+impl Scheduler<'_> {
+    /// The action that runs `kernel`. `buffer` gives where a value is, unless it is a constant.
+    pub(super) fn call(
+        &mut self,
+        graph: &Graph,
+        kernel: Kernel,
+        buffer: &dyn Fn(Value) -> Option<Buffer>,
+    ) -> Result<Action> {
+        let param_start_offset = self.program.params.len();
+        let with_role = |role: Role| kernel.slots.iter().filter(move |slot| slot.1 == role);
+        let outputs: Vec<Buffer> =
+            with_role(Role::Write).filter_map(|slot| buffer(slot.0)).collect();
+        let (mut inputs, mut written, mut slots) = (Vec::new(), 0, Vec::new());
+        for &(value, role) in &kernel.slots {
+            let source = match role {
+                Role::Passed => Source::Scratch,
+                Role::Write => {
+                    written += 1;
+                    Source::Argument(written - 1)
+                }
+                Role::Read => match buffer(value) {
+                    Some(input) => {
+                        inputs.push(input);
+                        Source::Argument(outputs.len() + inputs.len() - 1)
+                    }
+                    None => self.record(graph, value, param_start_offset)?,
+                },
+            };
+            slots.push((source, graph.dtype(value)));
+        }
+        let end = self.program.params.len().next_multiple_of(ALIGNMENT);
+        self.program.params.resize(end, 0);
+
+        let transposes = is_transposition(&kernel.body);
+        let Calls { lowered, known, .. } = &mut self.calls;
+        let shared =
+            *known.entry(Blueprint { body: kernel.body, slots }).or_insert_with_key(|blueprint| {
+                let name = format!("{}_{}", kind_of(&blueprint.body), lowered.len());
+                lowered.push(lower(blueprint, &name, self.target, self.options.strict));
+                lowered.len() - 1
+            });
+        let lowered = &lowered[shared];
+        let call = Call {
+            origins: kernel.origins,
+            func_name: lowered.function.name.clone(),
+            inputs,
+            outputs,
+            sizes: lowered.sizes.clone(),
+            param_start_offset,
+            tasks: lowered.tasks.clone(),
+            scratch_bytes: lowered.scratch_bytes.clone(),
+            operations: lowered.operations.clone(),
+            cycles: lowered.cycles.clone(),
+            status_base: self.program.faults.len() as i32,
+            faults: kernel.faults.len(),
+        };
+        self.program.faults.extend(kernel.faults);
+        Ok(if transposes { Action::TransposeTensor(call) } else { Action::CallFunction(call) })
+    }
+
+    /// Adds the constant `value` to the record that starts at `start`.
+    fn record(&mut self, graph: &Graph, value: Value, start: usize) -> Result<Source> {
+        let params = &mut self.program.params;
+        let mut append = |bytes: &[u8]| {
+            let offset =
+                params.len().next_multiple_of(bytes.len().next_power_of_two().min(ALIGNMENT));
+            params.resize(offset, 0);
+            params.extend_from_slice(bytes);
+            offset - start
+        };
+        let array = graph.constant(value);
+        if let Some(small) = array.filter(|array| array.bytes().len() <= RECORD_BYTES) {
+            return Ok(Source::Record(append(small.bytes())));
+        }
+        let blob = weights::blob(graph, value)?;
+        let key = match &blob {
+            Blob::Original(_) => (None, array.into_iter().cloned().collect()),
+            Blob::Recipe { graph, sources } => (Some(graph.clone()), sources.clone()),
+        };
+        let index = *self.calls.blobs.entry(key).or_insert_with(|| {
+            self.program.blobs.push(blob);
+            self.program.blobs.len() - 1
+        });
+        Ok(Source::Blob(append(&(index as u64).to_le_bytes())))
+    }
+}
