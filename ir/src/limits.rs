@@ -8,3 +8,22 @@ pub const MAX_TENSOR_BYTES: i64 = 1 << 46;
 
 /// The most bytes that a sparse constant may have once its zeros are written out.
 pub const MAX_SPARSE_BYTES: usize = 1 << 30;
+
+/// The most elements of a tensor that is folded while a graph is being built.
+pub const MAX_FOLDED_ELEMENTS: usize = 128;
+
+/// The most elements that import computes to learn one value, such as an axis, from constants.
+pub const MAX_FOLDING_WORK: usize = 1 << 20;
+
+/// The most atoms of a size that shape arithmetic keeps symbolic. A larger one is computed when
+/// the program runs.
+pub const MAX_SIZE_ATOMS: usize = 64;
+
+/// The most nodes that import converts or makes, counting each call of a function.
+pub const MAX_NODES: usize = 1 << 22;
+
+/// How deeply branches, loops and a model's own functions may nest.
+pub const MAX_NESTING: usize = 32;
+
+/// The most tensors of a sequence or a split, and so the most passes of an unrolled loop.
+pub const MAX_SEQUENCE: usize = 1 << 13;

@@ -145,12 +145,12 @@ impl Builder {
         // Added on trial, so that the shortcuts below see only well-typed nodes.
         let trial = self.graph.push(key.0.clone(), operands, &self.origin)?;
         let is_identity = self.is_identity(&self.graph[trial]);
-        self.graph.split_off(trial.position());
+        let ty = self.graph.split_off(trial.position()).remove(0).ty;
         if is_identity {
             return Ok(operands[0]);
         }
         if !self.is_literal
-            && let Some(value) = self.fold(&key.0, operands)?
+            && let Some(value) = self.fold(&key.0, operands, &ty)?
         {
             return Ok(value);
         }

@@ -20,6 +20,13 @@ pub struct Scope {
     late_sizes: usize,
 }
 
+impl Scope {
+    /// Whether `size` depends on a late size that was named since the body started.
+    pub fn owns(&self, size: &Dim) -> bool {
+        size.symbols().iter().any(|symbol| late_number(symbol) > self.late_sizes)
+    }
+}
+
 /// The nodes and guards that were split off, still reading values of the graph around them.
 #[derive(Debug)]
 pub struct Body {

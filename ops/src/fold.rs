@@ -1,18 +1,320 @@
-//! Answers for nodes that need not be added as they are.
+//! Answers for nodes that need not be added as they are: small constants, and shape arithmetic.
+//!
+//! A small tensor of sizes is always `Sizes`, perhaps reshaped, perhaps cast. Work on such tensors
+//! is done here over [`Dim`]s and gives that form again, so none of it runs as a kernel.
+//! `Broadcast` and `Iota` are looked through but never written out, since the compiler makes more
+//! of them than of their elements. Large constants are left to the compiler too.
 
-use tensorkiln_ir::{Op, Result, Value};
+use tensorkiln_ir::graph::{Binary, Compare, Unary, evaluate};
+use tensorkiln_ir::limits::{MAX_FOLDED_ELEMENTS, MAX_SIZE_ATOMS, MAX_TENSOR_BYTES};
+use tensorkiln_ir::{Array, DType, Dim, Op, Result, Scalar, TensorType, Value};
 
 use crate::Builder;
 
+fn is_small(ty: &TensorType) -> bool {
+    let count = |count: usize, size: &Dim| count.checked_mul(size.as_usize()?);
+    ty.shape.iter().try_fold(1, count).is_some_and(|count| count <= MAX_FOLDED_ELEMENTS)
+}
+
+fn holds_sizes(dtype: DType) -> bool {
+    matches!(dtype, DType::I64 | DType::I32 | DType::Bool)
+}
+
 impl Builder {
-    /// A simpler value that equals `op` of `operands`, which are known to be well typed.
-    pub(crate) fn fold(&mut self, op: &Op, operands: &[Value]) -> Result<Option<Value>> {
-        match (op, operands) {
-            (Op::Reshape(shape), &[x]) if matches!(self.graph()[x].op, Op::Reshape(_)) => {
-                let source = self.graph()[x].operands[0];
-                self.push(Op::Reshape(shape.clone()), &[source]).map(Some)
+    /// The contents of `x`, if it is small and known.
+    pub fn as_small_constant(&self, x: Value) -> Option<Array> {
+        let node = &self.graph[x];
+        match &node.op {
+            _ if !is_small(&node.ty) => None,
+            Op::Constant(array) => Some(array.clone()),
+            Op::Iota(_) => evaluate(&node.op, &[], &node.ty).ok(),
+            Op::Broadcast(_) => {
+                evaluate(&node.op, &[&self.as_small_constant(node.operands[0])?], &node.ty).ok()
             }
-            _ => Ok(None),
+            _ => None,
         }
+    }
+
+    /// The one value of all elements of `x`, if it is a view of a constant with one element.
+    pub fn as_uniform(&self, x: Value) -> Option<Scalar> {
+        let source = |&x: &Value| self.graph[x].op.is_view().then(|| self.graph[x].operands[0]);
+        // Exporters stack a few views at most, and the bound keeps building linear.
+        let source = std::iter::successors(Some(x), source).take(8).last()?;
+        let array = self.graph.constant(source).filter(|a| a.len() <= MAX_FOLDED_ELEMENTS)?;
+        array.iter().next().filter(|&first| array.iter().all(|other| other == first))
+    }
+
+    /// The elements of a small tensor of integers or bools, if they follow from sizes alone.
+    pub fn as_sizes(&self, x: Value) -> Option<Vec<Dim>> {
+        let node = &self.graph[x];
+        if node.ty.dtype.is_float() || !is_small(&node.ty) {
+            return None;
+        }
+        if let Some(array) = self.as_small_constant(x) {
+            return array.iter().map(|n| i64::try_from(n.to_i128()).ok().map(Dim::from)).collect();
+        }
+        match node.op {
+            Op::Broadcast(_) => self.moved_sizes(&node.op, &node.operands, &node.ty),
+            Op::Cast(DType::I32) => self.plain_sizes(node.operands[0]).map(<[Dim]>::to_vec),
+            Op::Cast(DType::Bool) => {
+                Some(self.plain_sizes(node.operands[0])?.iter().map(is_not_zero).collect())
+            }
+            _ => self.plain_sizes(x).map(<[Dim]>::to_vec),
+        }
+    }
+
+    /// The sizes of a `Sizes` node, or of a reshape of one.
+    fn plain_sizes(&self, x: Value) -> Option<&[Dim]> {
+        let node = &self.graph[x];
+        let source = if let Op::Reshape(_) = node.op { node.operands[0] } else { x };
+        if let Op::Sizes(sizes) = &self.graph[source].op { Some(sizes) } else { None }
+    }
+
+    /// A simpler value that equals `op` of `operands`, which is well typed and has the type `ty`.
+    pub(crate) fn fold(
+        &mut self,
+        op: &Op,
+        operands: &[Value],
+        ty: &TensorType,
+    ) -> Result<Option<Value>> {
+        match (op, operands) {
+            (Op::Reshape(_), &[x]) if matches!(self.graph[x].op, Op::Reshape(_)) => {
+                let source = self.graph[x].operands[0];
+                return self.push(op.clone(), &[source]).map(Some);
+            }
+            (Op::Select, &[condition, a, b]) if let Some(known) = self.as_uniform(condition) => {
+                return Ok(Some(if known.bits() != 0 { a } else { b }));
+            }
+            (Op::Constant(_) | Op::Iota(_) | Op::Broadcast(_) | Op::Input(..), _) => {
+                return Ok(None);
+            }
+            _ if !is_small(ty) || op.results().is_some() => return Ok(None),
+            _ => {}
+        }
+        let constants = operands.iter().map(|&x| self.as_small_constant(x));
+        // A node that cannot be evaluated stays, to be a fault only if it runs.
+        if let Some(constants) = constants.collect::<Option<Vec<_>>>()
+            && let Ok(array) = evaluate(op, &constants.iter().collect::<Vec<_>>(), ty)
+        {
+            return self.constant(array).map(Some);
+        }
+        let is_final = matches!(op, Op::Sizes(_))
+            || matches!(op, Op::Reshape(_) | Op::Cast(_))
+                && self.plain_sizes(operands[0]).is_some();
+        if is_final || !holds_sizes(ty.dtype) {
+            return Ok(None);
+        }
+        match self.folded_sizes(op, operands, ty).filter(|sizes| sizes.iter().all(is_simple)) {
+            Some(sizes) => {
+                let vector = self.sizes(&sizes)?;
+                let shaped = self.push(Op::Reshape(ty.shape.clone()), &[vector])?;
+                self.cast(shaped, ty.dtype).map(Some)
+            }
+            None => Ok(None),
+        }
+    }
+
+    fn folded_sizes(&self, op: &Op, operands: &[Value], ty: &TensorType) -> Option<Vec<Dim>> {
+        if let (Op::Cast(DType::I64 | DType::I32), &[x]) = (op, operands)
+            && self.dtype(x).is_float()
+        {
+            return self.truncated_sizes(x);
+        }
+        if !op.is_elementwise() && !matches!(op, Op::Reduce(..)) {
+            return self.moved_sizes(op, operands, ty);
+        }
+        let sizes = operands.iter().map(|&x| self.as_sizes(x)).collect::<Option<Vec<_>>>()?;
+        let exact = |function, a: &Dim, b: &Dim| {
+            binary(function, a, b, ty.dtype).filter(|result| is_simple(result))
+        };
+        match (op, &sizes[..]) {
+            (Op::Reduce(reduction, _), [x]) if ty.count() == 1 => {
+                let (first, rest) = x.split_first()?;
+                let join = |total: Dim, next| exact(reduction.binary(), &total, next);
+                Some(vec![rest.iter().try_fold(first.clone(), join)?])
+            }
+            (Op::Cast(DType::Bool), [x]) => Some(x.iter().map(is_not_zero).collect()),
+            (Op::Cast(_), [x]) => x.iter().map(|size| cast(size, ty.dtype)).collect(),
+            (&Op::Unary(function), [x]) => x.iter().map(|x| unary(function, x, ty.dtype)).collect(),
+            (&Op::Binary(f), [a, b]) => a.iter().zip(b).map(|(a, b)| exact(f, a, b)).collect(),
+            (&Op::Compare(test), [a, b]) => {
+                a.iter().zip(b).map(|(a, b)| compare(test, a, b)).collect()
+            }
+            (Op::Select, [which, a, b]) => {
+                which.iter().zip(a).zip(b).map(|((which, a), b)| select(which, a, b)).collect()
+            }
+            _ => None,
+        }
+    }
+
+    /// Folds an operation that only moves elements, by running it on their positions.
+    fn moved_sizes(&self, op: &Op, operands: &[Value], ty: &TensorType) -> Option<Vec<Dim>> {
+        let moved = match op {
+            Op::Gather => 1,
+            Op::Scatter(None) => 2,
+            Op::Concat(_) | Op::Pad { .. } | Op::UpdateSlice(_) => operands.len(),
+            _ if op.is_view() => 1,
+            _ => return None,
+        };
+        let (mut pool, mut arrays) = (Vec::new(), Vec::new());
+        for &x in &operands[..moved] {
+            let start = pool.len() as i64;
+            pool.extend(self.as_sizes(x)?);
+            let positions = (start..pool.len() as i64).collect();
+            arrays.push(Array::from_vec(positions, &self.ty(x).fixed_shape()?).ok()?);
+        }
+        for &indices in &operands[moved..] {
+            arrays.push(self.as_small_constant(indices)?);
+        }
+        let ty = TensorType::new(DType::I64, &ty.shape);
+        let positions = evaluate(op, &arrays.iter().collect::<Vec<_>>(), &ty).ok()?;
+        Some(positions.iter().map(|at| pool[at.bits() as usize].clone()).collect())
+    }
+
+    /// Sizes that took a detour through floats, as in `int(floor(float(n) * 0.5))`.
+    fn truncated_sizes(&self, x: Value) -> Option<Vec<Dim>> {
+        let whole =
+            |(size, divisor): (Dim, i64)| binary(Binary::Div, &size, &divisor.into(), DType::I64);
+        self.fractions(x, 6)?.into_iter().map(whole).collect()
+    }
+
+    /// The elements of a float tensor, each as a size over a small positive number. This is the
+    /// floats' own result for sizes that they hold exactly.
+    fn fractions(&self, x: Value, depth: usize) -> Option<Vec<(Dim, i64)>> {
+        let node = &self.graph[x];
+        if !is_small(&node.ty) || node.ty.dtype.is_half() {
+            return None;
+        }
+        if let Some(array) = self.as_small_constant(x) {
+            return array.iter().map(|number| dyadic(number.to_f64())).collect();
+        }
+        let operand = |at: usize| self.fractions(node.operands[at], depth.checked_sub(1)?);
+        let rounded = |round: fn(&Dim, i64) -> Dim| {
+            Some(operand(0)?.iter().map(|(size, divisor)| (round(size, *divisor), 1)).collect())
+        };
+        match node.op {
+            Op::Cast(_) if !self.dtype(node.operands[0]).is_float() => {
+                Some(self.as_sizes(node.operands[0])?.into_iter().map(|size| (size, 1)).collect())
+            }
+            Op::Cast(_) | Op::Reshape(_) => operand(0),
+            Op::Unary(Unary::Floor) => rounded(|size, divisor| size.floor_div(divisor)),
+            Op::Unary(Unary::Ceil) => rounded(|size, divisor| size.ceil_div(divisor)),
+            Op::Binary(function) => {
+                let pairs = operand(0)?.into_iter().zip(operand(1)?);
+                pairs.map(|(a, b)| combine_fractions(function, a, b)).collect()
+            }
+            _ => None,
+        }
+    }
+}
+
+/// `number` as a fraction, if that has few digits.
+fn dyadic(number: f64) -> Option<(Dim, i64)> {
+    let divisor = (0..8).map(|bits| 1 << bits).find(|&d| (number * f64::from(d)).fract() == 0.0)?;
+    (number.abs() < 65536.0)
+        .then(|| (((number * f64::from(divisor)) as i64).into(), divisor.into()))
+}
+
+fn combine_fractions(function: Binary, a: (Dim, i64), b: (Dim, i64)) -> Option<(Dim, i64)> {
+    // Any other quotient has been rounded, and further arithmetic on it may show that.
+    let is_exact = |(size, divisor): &(Dim, i64)| {
+        divisor.count_ones() == 1
+            && *divisor < 1 << 16
+            && is_below(size, 1 << 20)
+            && is_simple(size)
+    };
+    if !is_exact(&a) || !is_exact(&b) {
+        return None;
+    }
+    match function {
+        Binary::Add => Some((a.0 * b.1 + b.0 * a.1, a.1 * b.1)),
+        Binary::Sub => Some((a.0 * b.1 - b.0 * a.1, a.1 * b.1)),
+        Binary::Mul => Some((a.0 * b.0, a.1 * b.1)),
+        Binary::Div => Some((a.0 * b.1, a.1 * b.0.as_const().filter(|&divisor| divisor > 0)?)),
+        _ => None,
+    }
+}
+
+/// Whether `size` is small enough to keep; arithmetic could otherwise double it at every node.
+fn is_simple(size: &Dim) -> bool {
+    let mut atoms = 0;
+    !size.any_atom(&mut |_| {
+        atoms += 1;
+        atoms > MAX_SIZE_ATOMS
+    })
+}
+
+/// Whether every number in `size` is below `limit`, so that arithmetic on it does not saturate.
+fn is_below(size: &Dim, limit: u64) -> bool {
+    let coefficients = size.terms().iter().map(|term| term.coefficient);
+    coefficients.chain([size.constant()]).all(|number| number.unsigned_abs() < limit)
+}
+
+fn is_not_zero(size: &Dim) -> Dim {
+    size.maximum(-size).minimum(1)
+}
+
+fn cast(size: &Dim, dtype: DType) -> Option<Dim> {
+    match size.as_const() {
+        Some(number) => Some((Scalar::from_i64(dtype, number).to_i128() as i64).into()),
+        None => (dtype == DType::I64 || is_below(size, 1 << 24)).then(|| size.clone()),
+    }
+}
+
+fn unary(function: Unary, x: &Dim, dtype: DType) -> Option<Dim> {
+    match function {
+        _ if !is_below(x, 1 << 31) => None,
+        Unary::Neg => Some(-x),
+        Unary::Abs => Some(x.maximum(-x)),
+        Unary::Not if dtype == DType::Bool => Some(Dim::ONE - x),
+        _ => None,
+    }
+}
+
+fn binary(function: Binary, a: &Dim, b: &Dim, dtype: DType) -> Option<Dim> {
+    if let (Some(a), Some(b)) = (a.as_const(), b.as_const()) {
+        let result = function.apply(Scalar::from_i64(dtype, a), Scalar::from_i64(dtype, b));
+        return Some((result.to_i128() as i64).into());
+    }
+    let is_endless = |size: &Dim| size.as_const().is_some_and(|size| size >= MAX_TENSOR_BYTES);
+    let quotient =
+        || b.is_non_negative().then(|| a.maximum(0).floor_div(b) - (-a).maximum(0).floor_div(b));
+    let result = match function {
+        Binary::Min if is_endless(a) => b.clone(),
+        Binary::Min if is_endless(b) => a.clone(),
+        _ if !is_below(a, 1 << 31) || !is_below(b, 1 << 31) => return None,
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => quotient()?,
+        Binary::Rem => (a - quotient()? * b) * b.minimum(1),
+        Binary::Min => a.minimum(b),
+        Binary::Max => a.maximum(b),
+        Binary::And if dtype == DType::Bool => a.minimum(b),
+        Binary::Or if dtype == DType::Bool => a.maximum(b),
+        Binary::Xor if dtype == DType::Bool => is_not_zero(&(a - b)),
+        _ => return None,
+    };
+    cast(&result, dtype)
+}
+
+fn compare(test: Compare, a: &Dim, b: &Dim) -> Option<Dim> {
+    if let (Some(a), Some(b)) = (a.as_const(), b.as_const()) {
+        let holds = test.holds(Scalar::from_i64(DType::I64, a), Scalar::from_i64(DType::I64, b));
+        return Some(i64::from(holds).into());
+    }
+    let differ = || if a.differs_from(b) { Dim::ONE } else { is_not_zero(&(a - b)) };
+    (is_below(a, 1 << 60) && is_below(b, 1 << 60)).then(|| match test {
+        Compare::Ne => differ(),
+        Compare::Eq => Dim::ONE - differ(),
+        Compare::Lt => (b - a).maximum(0).minimum(1),
+        Compare::Le => (b - a + 1).maximum(0).minimum(1),
+    })
+}
+
+fn select(which: &Dim, a: &Dim, b: &Dim) -> Option<Dim> {
+    match which.as_const() {
+        Some(which) => Some(if which != 0 { a } else { b }.clone()),
+        None => (is_below(a, 1 << 31) && is_below(b, 1 << 31)).then(|| b + which * (a - b)),
     }
 }

@@ -1,7 +1,7 @@
 //! Views and data movement, each with the guards that keep it inside its operand.
 
 use tensorkiln_ir::graph::{Condition, Window};
-use tensorkiln_ir::{Dim, Op, Result, Value};
+use tensorkiln_ir::{Atom, Dim, Op, Result, Value};
 
 use crate::{Builder, Operand};
 
@@ -93,7 +93,12 @@ impl Builder {
         for (size, target) in ty.shape.iter().rev().zip(shape.iter().rev()) {
             self.require(Condition::BroadcastsTo(size.clone(), target.clone()), message)?;
         }
-        let x = self.with_rank(x, shape.len())?;
+        let mut x = self.with_rank(x, shape.len())?;
+        for (axis, target) in shape.iter().enumerate() {
+            if is_capped(&self.size(x, axis)?, target) {
+                x = self.coerce_axis(x, axis, target)?;
+            }
+        }
         self.push(Op::Broadcast(shape.to_vec()), &[x])
     }
 
@@ -102,7 +107,11 @@ impl Builder {
         let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
         let mut shape = long.to_vec();
         for (size, other) in shape.iter_mut().rev().zip(short.iter().rev()) {
-            let both = size.broadcast(other);
+            let both = match () {
+                () if is_capped(other, size) => size.clone(),
+                () if is_capped(size, other) => other.clone(),
+                () => size.broadcast(other),
+            };
             for part in [&*size, other] {
                 let fits = Condition::BroadcastsTo(part.clone(), both.clone());
                 self.require(fits, format_args!("the shapes {a:?} and {b:?} do not broadcast"))?;
@@ -313,6 +322,13 @@ impl Builder {
         }
         self.push(Op::UpdateSlice(starts.to_vec()), &[target, update])
     }
+}
+
+/// Whether `size` is `min(whole, cap)` with a cap above 1, as a slice of a table of positions is.
+/// It is then 1 only if `whole` is, so the two broadcast only if they are equal.
+fn is_capped(size: &Dim, whole: &Dim) -> bool {
+    let Some(Atom::Min(a, b)) = size.as_atom() else { return false };
+    [(a, b), (b, a)].iter().any(|(own, cap)| *own == whole && Dim::from(2).is_at_most(*cap))
 }
 
 /// Of two sizes that a guard makes equal, the one that tells the compiler more.

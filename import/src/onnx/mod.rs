@@ -1,20 +1,22 @@
 //! ONNX models as graphs.
 //!
-//! [`Model::open`] decodes a file and lists its inputs; [`Model::import`] converts its nodes.
+//! [`Model::open`] decodes a file and lists its inputs; [`Model::import`] converts its nodes, each
+//! by the row of [`operators`] that has its name.
 
+mod convert;
 mod external;
+mod foreign;
+mod formula;
+mod import;
+mod known;
 mod model;
+mod node;
+mod operators;
 mod options;
+mod order;
 pub(crate) mod proto;
 pub(crate) mod tensor;
 
 pub use model::{Input, Model};
+pub use operators::{NEWEST_OPSET, operator_table};
 pub use options::{Attribute, ForeignNode, Options, Resolver};
-use tensorkiln_ir::{Graph, Result, bail};
-
-impl Model {
-    /// The model as a graph.
-    pub fn import(&self, _options: &Options) -> Result<Graph> {
-        bail!("{} operators are not supported", self.graph.nodes.len())
-    }
-}

@@ -1,0 +1,245 @@
+//! Walks the nodes of graphs and of the model's own functions, and keeps track of their names.
+
+use rustc_hash::FxHashMap;
+use tensorkiln_ir::limits::{MAX_NESTING, MAX_NODES};
+use tensorkiln_ir::{Dim, Error, Result, bail, ensure};
+use tensorkiln_ops::Builder;
+
+use super::node::{Item, Node, domain, operator_name, origin};
+use super::operators::{self, Convert, NEWEST_OPSET};
+use super::order::{Plan, plan};
+use super::{Model, Options, Resolver, foreign, proto};
+
+/// What gives a node its meaning.
+pub enum Meaning<'m> {
+    Function(&'m proto::Function),
+    Operator(Convert),
+    Foreign(&'m dyn Resolver),
+}
+
+/// What the nodes of the model, or of one call of a function, can see.
+#[derive(Default)]
+struct Frame<'m> {
+    /// The values of each open graph, outermost first.
+    scopes: Vec<FxHashMap<&'m str, Item>>,
+    opsets: &'m [proto::Opset],
+    attributes: Vec<(&'m str, &'m proto::Attribute)>,
+    /// The origin of the call, which goes before that of each node in it.
+    caller: String,
+}
+
+pub struct Converter<'m> {
+    model: &'m Model,
+    options: &'m Options,
+    functions: FxHashMap<(&'m str, &'m str, &'m str), &'m proto::Function>,
+    /// The types that graphs declare, which are hints for a resolver and nothing more.
+    pub declared: FxHashMap<&'m str, &'m proto::Type>,
+    /// The number of the current pass of each open loop.
+    pub passes: Vec<Dim>,
+    frame: Frame<'m>,
+    depth: usize,
+    converted: usize,
+}
+
+impl<'m> Converter<'m> {
+    pub fn new(model: &'m Model, options: &'m Options) -> Self {
+        let key = |f: &'m proto::Function| ((domain(&f.domain), &*f.name, &*f.overload), f);
+        Self {
+            model,
+            options,
+            functions: model.functions.iter().map(key).collect(),
+            declared: FxHashMap::default(),
+            passes: Vec::new(),
+            frame: Frame { opsets: &model.opsets, ..Frame::default() },
+            depth: 0,
+            converted: 0,
+        }
+    }
+
+    pub fn meaning(&self, node: &proto::Node) -> Option<Meaning<'m>> {
+        let domain = domain(&node.domain);
+        let function = self.functions.get(&(domain, &*node.op_type, &*node.overload)).copied();
+        let resolver =
+            || self.options.resolver.as_deref().filter(|r| r.knows(&operator_name(node)));
+        function
+            .map(Meaning::Function)
+            .or_else(|| operators::find(domain, &node.op_type).map(Meaning::Operator))
+            .or_else(|| resolver().map(Meaning::Foreign))
+    }
+
+    /// Converts a nested graph with these inputs, and gives its outputs.
+    pub fn graph(
+        &mut self,
+        b: &mut Builder,
+        graph: &'m proto::Graph,
+        inputs: Vec<Item>,
+    ) -> Result<Vec<Item>> {
+        let (given, taken) = (inputs.len(), graph.inputs.len());
+        // Old files list a body's initializers after its inputs.
+        let fits = (given..=given + graph.initializers.len()).contains(&taken);
+        ensure!(fits, "a body takes {taken} inputs, but is given {given}");
+        let wanted: Vec<&str> = graph.outputs.iter().map(|output| &*output.name).collect();
+        let given = graph.inputs.iter().map(|input| &*input.name).zip(inputs).collect();
+        self.planned(b, graph, &plan(&graph.nodes, &wanted)?, given, &wanted)
+    }
+
+    /// Converts the planned part of a graph, and gives the values called `wanted`.
+    pub fn planned(
+        &mut self,
+        b: &mut Builder,
+        graph: &'m proto::Graph,
+        plan: &Plan<'m>,
+        given: Vec<(&'m str, Item)>,
+        wanted: &[&str],
+    ) -> Result<Vec<Item>> {
+        if self.options.resolver.is_some() {
+            let infos = graph.value_info.iter().chain(&graph.outputs);
+            self.declared.extend(infos.filter_map(|info| Some((&*info.name, info.ty.as_ref()?))));
+        }
+        let (mut scope, outer) = (FxHashMap::from_iter(given), b.origin().clone());
+        let dense = graph.initializers.iter().map(|tensor| (tensor, None));
+        let sparse = graph.sparse_initializers.iter();
+        for (tensor, sparse) in
+            dense.chain(sparse.filter_map(|s| Some((s.values.as_ref()?, Some(s)))))
+        {
+            if plan.read.contains(&*tensor.name) && !scope.contains_key(&*tensor.name) {
+                b.set_origin(format!("tensor {:?}", tensor.name));
+                let item = match sparse {
+                    Some(sparse) => Item::Tensor(b.constant(self.model.sparse_array(sparse)?)?),
+                    None => operators::stored_tensor(b, self.model, tensor)?,
+                };
+                scope.insert(&tensor.name, item);
+            }
+        }
+        b.set_origin(outer);
+        self.nodes(b, plan, scope, wanted)
+    }
+
+    fn nodes(
+        &mut self,
+        b: &mut Builder,
+        plan: &Plan<'m>,
+        scope: FxHashMap<&'m str, Item>,
+        wanted: &[&str],
+    ) -> Result<Vec<Item>> {
+        let nesting = "graphs and functions are nested more deeply than the limit of";
+        ensure!(self.depth <= MAX_NESTING, "{nesting} {MAX_NESTING}, or a function calls itself");
+        self.count(b, 1 + scope.len() + wanted.len())?;
+        let outer = b.origin().clone();
+        self.frame.scopes.push(scope);
+        self.depth += 1;
+        let converted = plan.nodes.iter().try_for_each(|node| {
+            let here = format!("{}{}", self.frame.caller, origin(node));
+            b.set_origin(&*here);
+            // The builder's own errors, and those of nested nodes, already name their node.
+            self.node(b, node, plan).map_err(|error| match error {
+                Error::Message(message) if message.starts_with(&here) => Error::Message(message),
+                unplaced => unplaced.at(here),
+            })
+        });
+        let results = converted.and_then(|()| wanted.iter().map(|name| self.item(name)).collect());
+        self.depth -= 1;
+        self.frame.scopes.pop();
+        b.set_origin(outer);
+        results
+    }
+
+    fn count(&mut self, b: &Builder, work: usize) -> Result<()> {
+        self.converted += work;
+        let within = self.converted.max(b.graph().nodes().len()) <= MAX_NODES;
+        ensure!(within, "the model comes to more than the limit of {MAX_NODES} nodes");
+        Ok(())
+    }
+
+    fn item(&self, name: &str) -> Result<Item> {
+        match self.frame.scopes.iter().rev().find_map(|scope| scope.get(name)) {
+            Some(item) => Ok(item.clone()),
+            None if name.is_empty() => Ok(Item::Absent),
+            None => bail!("no input, weight or node defines the tensor {name:?}"),
+        }
+    }
+
+    fn opset(&self) -> Result<i64> {
+        let mut opsets = self.frame.opsets.iter().chain(&self.model.opsets);
+        let Some(version) =
+            opsets.find(|set| domain(&set.domain).is_empty()).map(|set| set.version)
+        else {
+            bail!("the model names no opset: the file may be truncated");
+        };
+        ensure!(
+            version <= NEWEST_OPSET,
+            "opset {version} is past the newest known, {NEWEST_OPSET}"
+        );
+        Ok(version)
+    }
+
+    fn node(&mut self, b: &mut Builder, stored: &'m proto::Node, plan: &Plan<'m>) -> Result<()> {
+        self.count(b, 1)?;
+        let resolved = |attribute: &'m proto::Attribute| match &*attribute.reference {
+            "" => Some((&*attribute.name, attribute)),
+            outer => {
+                let found = self.frame.attributes.iter().find(|(name, _)| *name == outer);
+                found.map(|&(_, value)| (&*attribute.name, value))
+            }
+        };
+        let node = Node {
+            stored,
+            opset: if domain(&stored.domain).is_empty() { self.opset()? } else { NEWEST_OPSET },
+            items: stored.inputs.iter().map(|name| self.item(name)).collect::<Result<_>>()?,
+            attributes: stored.attributes.iter().filter_map(resolved).collect(),
+            wanted: stored.outputs.iter().map(|name| plan.read.contains(&**name)).collect(),
+            model: self.model,
+            options: self.options,
+            serial: self.converted as u64,
+            passes: self.passes.clone(),
+        };
+        let tensors = |values: Vec<_>| values.into_iter().map(Item::Tensor).collect::<Vec<_>>();
+        let results = match self.meaning(stored) {
+            Some(Meaning::Operator(Convert::One(convert))) => {
+                vec![Item::Tensor(convert(b, &node)?)]
+            }
+            Some(Meaning::Operator(Convert::Many(convert))) => tensors(convert(b, &node)?),
+            Some(Meaning::Operator(Convert::Item(convert))) => vec![convert(b, &node)?],
+            Some(Meaning::Operator(Convert::Nested(convert))) => convert(self, b, &node)?,
+            Some(Meaning::Function(function)) => self.call(b, function, &node)?,
+            Some(Meaning::Foreign(resolver)) => tensors(foreign::call(self, b, resolver, &node)?),
+            None => bail!("the operator is not supported"),
+        };
+        if let Some(missing) = (results.len()..stored.outputs.len()).find(|&at| node.wants(at)) {
+            bail!("output {missing}, {:?}, is not supported", stored.outputs[missing]);
+        }
+        if let Some(scope) = self.frame.scopes.last_mut() {
+            let named = stored.outputs.iter().map(String::as_str).zip(results);
+            scope.extend(named.filter(|(name, _)| !name.is_empty()));
+        }
+        Ok(())
+    }
+
+    fn call(
+        &mut self,
+        b: &mut Builder,
+        function: &'m proto::Function,
+        node: &Node<'m>,
+    ) -> Result<Vec<Item>> {
+        let (given, taken) = (node.items.len(), function.inputs.len());
+        ensure!(given <= taken, "the function takes {taken} inputs, but is given {given}");
+        self.count(b, function.nodes.len())?;
+        let inputs = function.inputs.iter().enumerate();
+        let scope = inputs.map(|(at, name)| (&**name, node.item(at).clone())).collect();
+        let outputs = function.outputs.iter().enumerate();
+        let wanted: Vec<&str> =
+            outputs.map(|(at, name)| if node.wants(at) { &**name } else { "" }).collect();
+        let plan = plan(&function.nodes, &wanted)?;
+        let defaults = function.defaults.iter().map(|attribute| (&*attribute.name, attribute));
+        let frame = Frame {
+            scopes: Vec::new(),
+            opsets: &function.opsets,
+            attributes: node.attributes.iter().copied().chain(defaults).collect(),
+            caller: format!("{} > ", b.origin()),
+        };
+        let outer = std::mem::replace(&mut self.frame, frame);
+        let results = self.nodes(b, &plan, scope, &wanted);
+        self.frame = outer;
+        results
+    }
+}

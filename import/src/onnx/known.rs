@@ -1,0 +1,171 @@
+//! Reading a tensor's value at import: as numbers where it decides a rank or an axis, and as
+//! sizes, late ones if need be, where it decides only how long an axis is.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tensorkiln_ir::graph::evaluate;
+use tensorkiln_ir::limits::{MAX_FOLDING_WORK, MAX_SEQUENCE};
+use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, Op, Result, Value, bail, ensure};
+use tensorkiln_ops::Builder;
+
+use super::formula::of;
+use super::node::Node;
+
+/// The contents of `x`, which must follow from constants. If they follow from an input of the
+/// model, the error asks for that input's value.
+pub fn constant(b: &Builder, x: Value) -> Result<Array> {
+    let graph = b.graph();
+    if let Some(array) = b.as_small_constant(x).or_else(|| graph.constant(x).cloned()) {
+        return Ok(array);
+    }
+    if let Some(shape) = b.ty(x).fixed_shape().filter(|shape| shape.contains(&0)) {
+        return Array::new(b.dtype(x), shape, Bytes::from_owner([]));
+    }
+    let (mut sources, mut pending) = (FxHashSet::default(), vec![x]);
+    while let Some(value) = pending.pop() {
+        if sources.insert(value) {
+            pending.extend(&graph[value].operands);
+        }
+    }
+    let inputs = graph.inputs.iter().filter(|port| sources.contains(&port.value));
+    if let Some(port) = inputs.min_by_key(|port| graph.dtype(port.value).is_float()) {
+        return Err(Error::NeedsValue(port.name.clone()));
+    }
+    let mut sources: Vec<Value> = sources.into_iter().collect();
+    sources.sort_unstable();
+    let (mut arrays, mut work) = (FxHashMap::default(), 0usize);
+    for value in sources {
+        let node = &graph[value];
+        let mut sizes = node.ty.shape.clone();
+        node.op.map_dims(&mut |size| {
+            sizes.push(size.clone());
+            size.clone()
+        });
+        if let Some(size) = sizes.iter().find(|size| size.as_const().is_none()) {
+            return Err(needs_size("a value that decides a rank or an axis", size));
+        }
+        let varies = matches!(node.op, Op::Input(..)) || node.op.results().is_some();
+        ensure!(!varies, "a rank or an axis depends on a loop, a branch or a call");
+        let operands: Vec<&Array> = node.operands.iter().map(|operand| &arrays[operand]).collect();
+        let is_product = matches!(node.op, Op::MatMul { .. } | Op::Conv(_));
+        let each = if is_product { operands[1].len() } else { 1 };
+        work = work.saturating_add((node.ty.count() * each).as_usize().unwrap_or(usize::MAX));
+        let limit = "takes more work to compute than the limit of";
+        ensure!(work <= MAX_FOLDING_WORK, "a rank or an axis {limit} {MAX_FOLDING_WORK} elements");
+        let array = evaluate(&node.op, &operands, &node.ty)?;
+        arrays.insert(value, array);
+    }
+    Ok(arrays[&x].clone())
+}
+
+/// The error for `what`, which cannot be known while `size` is not a number.
+pub fn needs_size(what: &str, size: &Dim) -> Error {
+    if size.is_late() {
+        return Error::new(format!("{what} depends on a size that only the data decides"));
+    }
+    let names: Vec<String> = size.symbols().iter().map(|s| format!("{:?}", s.name())).collect();
+    Error::new(format!("{what} depends on the size {}: bind it to a number", names.join(" and ")))
+}
+
+/// A size that must be a number, and not a huge one, since `what` is made for each element.
+pub fn fixed(what: &str, size: &Dim) -> Result<usize> {
+    let number = size.as_usize().ok_or_else(|| needs_size(what, size))?;
+    ensure!(number <= MAX_SEQUENCE, "{what} is {number}, past the limit of {MAX_SEQUENCE}");
+    Ok(number)
+}
+
+pub fn ints(b: &Builder, x: Value) -> Result<Vec<i64>> {
+    ensure!(!b.dtype(x).is_float(), "integers are needed, not {}", b.ty(x));
+    fixed("the length of a list", &b.ty(x).count())?;
+    Ok(constant(b, x)?.iter().map(|n| n.to_i128().min(i64::MAX.into()) as i64).collect())
+}
+
+pub fn int(b: &Builder, x: Value) -> Result<i64> {
+    let [number] = ints(b, x)?[..] else { bail!("one integer is needed, not {}", b.ty(x)) };
+    Ok(number)
+}
+
+pub fn floats(b: &Builder, x: Value) -> Result<Vec<f64>> {
+    fixed("the length of a list", &b.ty(x).count())?;
+    Ok(constant(b, x)?.iter().map(|number| number.to_f64()).collect())
+}
+
+/// The size that a tensor of one integer holds, if that follows from shapes.
+pub fn as_size(b: &Builder, x: Value) -> Option<Dim> {
+    b.as_sizes(x).filter(|sizes| sizes.len() == 1)?.pop()
+}
+
+/// Each element of a short vector as a scalar. It is taken from as far back as it can be traced,
+/// so the known part of a shape stays known, and one number is one late size wherever it is used.
+pub fn elements(b: &mut Builder, x: Value) -> Result<Vec<Value>> {
+    let count = fixed("the length of a list", &b.ty(x).count())?;
+    let element = |at| {
+        let steps = std::iter::successors(Some((x, at)), |&(x, at)| source(b, x, at));
+        let (from, at) = steps.take(16).last().unwrap_or((x, at));
+        let flat = b.reshape(from, &[b.ty(from).count()])?;
+        let one = b.narrow(flat, 0, at, 1)?;
+        let scalar = b.reshape(one, &[])?;
+        b.cast(scalar, if b.dtype(x).is_integer() { DType::I64 } else { b.dtype(x) })
+    };
+    (0..count).map(element).collect()
+}
+
+/// The operand, and the position in it, that element `at` of `x` is a copy of.
+fn source(b: &Builder, x: Value, mut at: usize) -> Option<(Value, usize)> {
+    let node = &b.graph()[x];
+    match node.op {
+        Op::Reshape(_) => Some((node.operands[0], at)),
+        Op::Cast(DType::I64) if b.dtype(node.operands[0]) == DType::I32 => {
+            Some((node.operands[0], at))
+        }
+        Op::Concat(0) => {
+            for &part in &node.operands {
+                match at.checked_sub(b.ty(part).count().as_usize()?) {
+                    Some(rest) => at = rest,
+                    None => return Some((part, at)),
+                }
+            }
+            None
+        }
+        _ => None,
+    }
+}
+
+/// One integer as a size. A negative one is an error, or else a fault.
+pub fn size(b: &mut Builder, x: Value, bound: Option<Dim>) -> Result<Dim> {
+    let Some(size) = as_size(b, x) else { return b.define_size(x, bound) };
+    b.require_sizes(std::slice::from_ref(&size))?;
+    Ok(size)
+}
+
+pub fn sizes(b: &mut Builder, x: Value) -> Result<Vec<Dim>> {
+    elements(b, x)?.into_iter().map(|element| size(b, element, None)).collect()
+}
+
+/// One integer that may be negative. If only the data tells, it is a difference of two sizes.
+pub fn offset(b: &mut Builder, x: Value) -> Result<Dim> {
+    if let Some(offset) = as_size(b, x) {
+        return Ok(offset);
+    }
+    let (above, below) = (of(x).max(0).build(b)?, (-of(x).min(0)).build(b)?);
+    Ok(b.define_size(above, None)? - b.define_size(below, None)?)
+}
+
+impl Node<'_> {
+    /// A list that was the attribute `name` in older opsets, and is the input at `position` now.
+    pub fn list(&self, b: &mut Builder, name: &str, position: usize) -> Result<Option<Value>> {
+        match self.ints(name)? {
+            Some(ints) => b.constant(Array::vector(ints.to_vec())).map(Some),
+            None => self.optional(position),
+        }
+    }
+
+    /// As [`Node::list`], for a list that must be known.
+    pub fn known_list(
+        &self,
+        b: &mut Builder,
+        name: &str,
+        position: usize,
+    ) -> Result<Option<Vec<i64>>> {
+        self.list(b, name, position)?.map(|list| ints(b, list)).transpose()
+    }
+}

@@ -1,0 +1,240 @@
+//! A node as an operator's conversion sees it: its inputs, and its attributes by type.
+
+use std::rc::Rc;
+
+use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
+use tensorkiln_ops::Builder;
+
+use super::operators::Quantized;
+use super::proto::{self, kind};
+use super::{Model, Options, tensor};
+
+/// What a name in an ONNX graph stands for.
+#[derive(Clone)]
+pub enum Item {
+    /// An input that is left out, or an empty optional.
+    Absent,
+    Tensor(Value),
+    /// A tensor, and the integers that it was made from, which a product may use in its place.
+    Dequantized(Value, Rc<Quantized>),
+    /// A weight of 4-bit integers, widened to 8 bits.
+    Nibbles(Value),
+    Sequence(Rc<[Value]>),
+}
+
+impl Item {
+    pub fn tensor(&self) -> Result<Value> {
+        match *self {
+            Self::Tensor(value) | Self::Dequantized(value, _) => Ok(value),
+            Self::Absent => bail!("a tensor is missing"),
+            Self::Nibbles(_) => bail!("4-bit integers are supported only as weights to dequantize"),
+            Self::Sequence(_) => bail!("a sequence is not supported here"),
+        }
+    }
+}
+
+/// The name of a domain, with the default one as the empty name.
+pub fn domain(name: &str) -> &str {
+    if name == "ai.onnx" { "" } else { name }
+}
+
+/// The name of the `EnvFunc` that would stand in for a node's operator.
+pub fn operator_name(node: &proto::Node) -> String {
+    match domain(&node.domain) {
+        "" => node.op_type.clone(),
+        domain => format!("{domain}.{}", node.op_type),
+    }
+}
+
+/// A node's name, or else that of its first output.
+pub fn label(node: &proto::Node) -> &str {
+    std::iter::once(&node.name).chain(&node.outputs).find(|name| !name.is_empty()).map_or("", |s| s)
+}
+
+pub fn origin(node: &proto::Node) -> String {
+    format!("{} {:?}", node.op_type.escape_debug(), label(node))
+}
+
+pub struct Node<'m> {
+    pub stored: &'m proto::Node,
+    /// The version of the default domain that gives the operator its meaning.
+    pub opset: i64,
+    pub items: Vec<Item>,
+    /// With each reference to an attribute of a function's call resolved.
+    pub attributes: Vec<(&'m str, &'m proto::Attribute)>,
+    /// For each output, whether anything reads it.
+    pub wanted: Vec<bool>,
+    pub model: &'m Model,
+    pub options: &'m Options,
+    /// A number that no other node of the import has.
+    pub serial: u64,
+    /// The number of the current pass of each loop around the node.
+    pub passes: Vec<Dim>,
+}
+
+impl<'m> Node<'m> {
+    pub fn item(&self, position: usize) -> &Item {
+        self.items.get(position).unwrap_or(&Item::Absent)
+    }
+
+    pub fn input(&self, position: usize) -> Result<Value> {
+        self.item(position).tensor().map_err(|error| error.at(format!("input {position}")))
+    }
+
+    pub fn optional(&self, position: usize) -> Result<Option<Value>> {
+        match self.item(position) {
+            Item::Absent => Ok(None),
+            _ => self.input(position).map(Some),
+        }
+    }
+
+    /// An optional input, for which some exporters write an empty vector when they mean none.
+    pub fn filled(&self, b: &Builder, position: usize) -> Result<Option<Value>> {
+        Ok(self.optional(position)?.filter(|&x| b.ty(x).count() != 0))
+    }
+
+    /// All inputs, of which there must be one or more.
+    pub fn inputs(&self) -> Result<Vec<Value>> {
+        (0..self.items.len().max(1)).map(|position| self.input(position)).collect()
+    }
+
+    pub fn wants(&self, output: usize) -> bool {
+        self.wanted.get(output) == Some(&true) && !self.stored.outputs[output].is_empty()
+    }
+
+    pub fn attribute(&self, name: &str) -> Option<&'m proto::Attribute> {
+        self.attributes.iter().find(|(own, _)| *own == name).map(|&(_, attribute)| attribute)
+    }
+
+    /// An attribute of the given kind. Files of the first IR version leave the kind out.
+    fn typed(&self, name: &str, kind: i32, what: &str) -> Result<Option<&'m proto::Attribute>> {
+        let attribute = self.attribute(name);
+        let fits = attribute.is_none_or(|attribute| [0, kind].contains(&attribute.kind));
+        ensure!(fits, "the attribute {name} must be {what}");
+        Ok(attribute)
+    }
+
+    pub fn optional_int(&self, name: &str) -> Result<Option<i64>> {
+        Ok(self.typed(name, kind::INT, "an integer")?.map(|a| a.int.unwrap_or(0)))
+    }
+
+    pub fn int(&self, name: &str, default: i64) -> Result<i64> {
+        Ok(self.optional_int(name)?.unwrap_or(default))
+    }
+
+    pub fn required_int(&self, name: &str) -> Result<i64> {
+        self.optional_int(name)?.ok_or_else(|| missing(name))
+    }
+
+    pub fn flag(&self, name: &str, default: bool) -> Result<bool> {
+        Ok(self.int(name, default.into())? != 0)
+    }
+
+    /// An attribute that counts something. It is required if there is no default.
+    pub fn count(&self, name: &str, default: Option<usize>) -> Result<usize> {
+        match self.optional_int(name)? {
+            Some(number) => count(name, number),
+            None => default.ok_or_else(|| missing(name)),
+        }
+    }
+
+    /// `length` counts, each 1 if the attribute is not there.
+    pub fn counts(&self, name: &str, length: usize) -> Result<Vec<usize>> {
+        self.ints_for(name, length, 1)?.into_iter().map(|number| count(name, number)).collect()
+    }
+
+    pub fn ints(&self, name: &str) -> Result<Option<&'m [i64]>> {
+        Ok(self.typed(name, kind::INTS, "a list of integers")?.map(|a| &a.ints[..]))
+    }
+
+    pub fn required_ints(&self, name: &str) -> Result<&'m [i64]> {
+        self.ints(name)?.ok_or_else(|| missing(name))
+    }
+
+    /// `length` integers, each `default` if the attribute is not there.
+    pub fn ints_for(&self, name: &str, length: usize, default: i64) -> Result<Vec<i64>> {
+        let Some(ints) = self.ints(name)?.filter(|ints| !ints.is_empty()) else {
+            return Ok(vec![default; length]);
+        };
+        ensure!(
+            ints.len() == length,
+            "the attribute {name} is {ints:?}, but needs {length} values"
+        );
+        Ok(ints.to_vec())
+    }
+
+    pub fn optional_float(&self, name: &str) -> Result<Option<f64>> {
+        Ok(self.typed(name, kind::FLOAT, "a float")?.map(|a| a.float.unwrap_or(0.0).into()))
+    }
+
+    /// The default is an `f32`, as it would be if the file held it.
+    pub fn float(&self, name: &str, default: f32) -> Result<f64> {
+        Ok(self.optional_float(name)?.unwrap_or(default.into()))
+    }
+
+    pub fn floats(&self, name: &str) -> Result<Option<&'m [f32]>> {
+        Ok(self.typed(name, kind::FLOATS, "a list of floats")?.map(|a| &a.floats[..]))
+    }
+
+    pub fn text(&self, name: &str) -> Result<Option<&'m str>> {
+        let attribute = self.typed(name, kind::TEXT, "a string")?;
+        attribute.map(|a| utf8(name, a.text.as_deref().unwrap_or_default())).transpose()
+    }
+
+    pub fn texts(&self, name: &str) -> Result<Vec<&'m str>> {
+        let attribute = self.typed(name, kind::TEXTS, "a list of strings")?;
+        attribute.iter().flat_map(|a| &a.texts).map(|text| utf8(name, text)).collect()
+    }
+
+    /// One of `choices`, of which the first is the default.
+    pub fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
+        let text = self.text(name)?.filter(|text| !text.is_empty()).unwrap_or(choices[0]);
+        let chosen = choices.iter().find(|choice| **choice == text).copied();
+        chosen.ok_or_else(|| Error::new(format!("{name} is {text:?}, not one of {choices:?}")))
+    }
+
+    /// An attribute that names an element type; 0 names none.
+    pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
+        self.optional_int(name)?.filter(|&code| code != 0).map(tensor::dtype).transpose()
+    }
+
+    /// The axis of `x` that the attribute `axis` names.
+    pub fn axis(&self, b: &Builder, x: Value, default: i64) -> Result<usize> {
+        b.axis(x, self.int("axis", default)?)
+    }
+
+    pub fn graph(&self, name: &str) -> Result<&'m proto::Graph> {
+        self.attribute(name).and_then(|a| a.graph.as_deref()).ok_or_else(|| missing(name))
+    }
+}
+
+pub fn missing(name: &str) -> Error {
+    Error::new(format!("the attribute {name} is missing"))
+}
+
+/// Counts are kept small enough for products of two not to overflow.
+pub fn count(name: &str, number: i64) -> Result<usize> {
+    ensure!((1..=i64::from(i32::MAX)).contains(&number), "{name} cannot be {number}");
+    Ok(number as usize)
+}
+
+fn utf8<'a>(name: &str, bytes: &'a [u8]) -> Result<&'a str> {
+    str::from_utf8(bytes).map_err(|_| Error::new(format!("the attribute {name} is not UTF-8")))
+}
+
+/// `axes` of a tensor of `rank`, counted from 0. None may occur twice.
+pub fn distinct_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let mut found = Vec::new();
+    for &axis in axes {
+        ensure!((-(rank as i64)..rank as i64).contains(&axis), "rank {rank} has no axis {axis}");
+        let axis = axis.rem_euclid(rank as i64) as usize;
+        ensure!(!found.contains(&axis), "axis {axis} occurs twice in {axes:?}");
+        found.push(axis);
+    }
+    Ok(found)
+}
+
+/// The shape of `x`, which must have `RANK` axes.
+pub fn shape_of<const RANK: usize>(b: &Builder, x: Value) -> Result<[Dim; RANK]> {
+    b.shape(x).try_into().map_err(|_| Error::new(format!("{} must have {RANK} axes", b.ty(x))))
+}

@@ -1,0 +1,213 @@
+//! Convolutions, and the attributes of a sliding window that pools share with them.
+
+use tensorkiln_ir::graph::Reduction;
+use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
+use tensorkiln_ops::{Builder, Sliding};
+
+use super::indexing::zeros;
+use super::quantize::dequantized_conv;
+use super::shape::{per_channel, rearrange, spatial_shape};
+use super::{Operator, many, one};
+use crate::onnx::formula::of;
+use crate::onnx::known;
+use crate::onnx::node::{Node, shape_of};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("CausalConvWithState", causal),
+    one("Col2Im", col_to_im).note("`block_shape` must be known at load"),
+    one("Conv", conv),
+    one("ConvTranspose", conv_transpose),
+];
+
+pub(super) fn auto_pad(node: &Node) -> Result<&'static str> {
+    node.choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
+}
+
+/// `total` shared between the two ends of an axis, with any odd element at the end or the start.
+fn halves(total: Dim, odd_at_end: bool) -> (Dim, Dim) {
+    let half = total.floor_div(2);
+    if odd_at_end { (half.clone(), total - half) } else { (total - &half, half) }
+}
+
+pub(super) fn span(taps: &Dim, sliding: &Sliding) -> Dim {
+    (taps - 1) * sliding.dilation + 1
+}
+
+/// The strides, dilations and pads as the attributes give them.
+pub(super) fn stated_sliding(node: &Node, rank: usize) -> Result<Vec<Sliding>> {
+    let (strides, dilations) = (node.counts("strides", rank)?, node.counts("dilations", rank)?);
+    let pads = if auto_pad(node)? == "NOTSET" {
+        node.ints_for("pads", 2 * rank, 0)?
+    } else {
+        vec![0; 2 * rank]
+    };
+    ensure!(pads.iter().all(|pad| i32::try_from(*pad).is_ok()), "the pads {pads:?} are too large");
+    let axis = |at: usize| Sliding {
+        stride: strides[at],
+        dilation: dilations[at],
+        padding: (pads[at].into(), pads[rank + at].into()),
+    };
+    Ok((0..rank).map(axis).collect())
+}
+
+/// How windows of `taps` slide over `x`, with `auto_pad` worked out.
+pub(super) fn sliding(b: &Builder, node: &Node, x: Value, taps: &[Dim]) -> Result<Vec<Sliding>> {
+    let (sizes, mode) = (spatial_shape(b, x)?, auto_pad(node)?);
+    ensure!(sizes.len() == taps.len(), "a window of {taps:?} does not fit {}", b.ty(x));
+    let mut axes = stated_sliding(node, taps.len())?;
+    for ((axis, size), taps) in
+        axes.iter_mut().zip(sizes).zip(taps).filter(|_| mode.starts_with("SAME"))
+    {
+        let covered = (size.ceil_div(axis.stride) - 1) * axis.stride + span(taps, axis);
+        axis.padding = halves((covered - size).maximum(0), mode == "SAME_UPPER");
+    }
+    Ok(axes)
+}
+
+pub(super) fn with_bias(b: &mut Builder, x: Value, bias: Option<Value>) -> Result<Value> {
+    let Some(bias) = bias else { return Ok(x) };
+    let bias = b.cast(bias, b.dtype(x)).and_then(|bias| per_channel(b, bias, x))?;
+    b.add(x, bias)
+}
+
+fn accumulator(dtype: DType) -> DType {
+    if dtype.is_half() { DType::F32 } else { dtype }
+}
+
+pub(super) fn conv(b: &mut Builder, node: &Node) -> Result<Value> {
+    let (x, filter) = (node.input(0)?, node.input(1)?);
+    let (axes, groups) =
+        (sliding(b, node, x, &spatial_shape(b, filter)?)?, node.count("group", Some(1))?);
+    let sums = match dequantized_conv(b, node, &axes, groups)? {
+        Some(sums) => sums,
+        None => b.conv_as(x, filter, &axes, groups, accumulator(b.dtype(x)))?,
+    };
+    let result = with_bias(b, sums, node.optional(2)?)?;
+    b.cast(result, b.dtype(x))
+}
+
+fn conv_transpose(b: &mut Builder, node: &Node) -> Result<Value> {
+    let (x, filter) = (node.input(0)?, node.input(1)?);
+    let (sizes, taps, mode) = (spatial_shape(b, x)?, spatial_shape(b, filter)?, auto_pad(node)?);
+    let rank = sizes.len();
+    ensure!(rank == taps.len(), "{} cannot be convolved with {}", b.ty(x), b.ty(filter));
+    let (mut axes, extra) =
+        (stated_sliding(node, rank)?, node.ints_for("output_padding", rank, 0)?);
+    let stated = node.ints("output_shape")?.filter(|shape| !shape.is_empty());
+    ensure!(stated.is_none_or(|shape| shape.len() >= rank), "output_shape has too few axes");
+    for (at, axis) in axes.iter_mut().enumerate() {
+        let whole = (&sizes[at] - 1) * axis.stride + span(&taps[at], axis) + extra[at];
+        let wanted = match stated {
+            Some(shape) => Some(shape[shape.len() - rank + at].into()),
+            None => mode.starts_with("SAME").then(|| &sizes[at] * axis.stride),
+        };
+        if let Some(wanted) = wanted {
+            let excess = whole - wanted;
+            axis.padding = halves(excess.maximum(0), mode == "SAME_UPPER");
+            axis.padding.1 = &axis.padding.1 + excess.minimum(0);
+        }
+        axis.padding.1 = &axis.padding.1 - extra[at];
+    }
+    let sums = by_phases(b, x, filter, &axes, node.count("group", Some(1))?)?;
+    let result = with_bias(b, sums, node.optional(2)?)?;
+    b.cast(result, b.dtype(x))
+}
+
+/// A transposed convolution that multiplies no inserted zeros.
+///
+/// Output `j * stride + p` is the sum over `q` of `x[j - q] * filter[q * stride + p]`. So each
+/// phase `p` is an output channel of a plain convolution, and views interleave the phases.
+fn by_phases(
+    b: &mut Builder,
+    x: Value,
+    filter: Value,
+    axes: &[Sliding],
+    groups: usize,
+) -> Result<Value> {
+    let (rank, shape, sizes) = (axes.len(), b.shape(filter), spatial_shape(b, x)?);
+    let (each, outputs) = (shape[0].floor_div(groups), &shape[1] * groups);
+    let mut filter = b.coerce_axis(filter, 0, &(&each * groups))?;
+    let mut parts = vec![groups.into(), each.clone(), shape[1].clone()];
+    let (mut plain, mut crops, mut rounds) = (Vec::new(), Vec::new(), Vec::new());
+    for (at, axis) in axes.iter().enumerate() {
+        let (stride, (before, after)) = (axis.stride, &axis.padding);
+        let dilation = if stride == 1 { axis.dilation } else { 1 };
+        filter = b.dilate(filter, 2 + at, axis.dilation - dilation)?;
+        let taps = b.size(filter, 2 + at)?;
+        let count = taps.ceil_div(stride);
+        filter = b.pad(filter, 2 + at, &Dim::ZERO, &(&count * stride - taps), 0.0)?;
+        let length = (&sizes[at] - 1) * stride + span(&shape[2 + at], axis) - before - after;
+        let (first, end) = (before.floor_div(stride), (before + &length).ceil_div(stride));
+        let padding = ((&count - 1) * dilation - &first, end - &sizes[at]);
+        plain.push(Sliding { stride: 1, dilation, padding });
+        crops.push((before - first * stride, length));
+        parts.extend([count.clone(), stride.into()]);
+        rounds.push(count);
+    }
+    let phases: Vec<Dim> = axes.iter().map(|axis| axis.stride.into()).collect();
+    let order = [0, 2].into_iter().chain((0..rank).map(|at| 4 + 2 * at)).chain([1]);
+    let order: Vec<usize> = order.chain((0..rank).map(|at| 3 + 2 * at)).collect();
+    let joined = [vec![&outputs * Dim::product(&phases), each], rounds].concat();
+    let filter = rearrange(b, filter, &parts, &order, &joined)?;
+    let filter = (2..2 + rank).try_fold(filter, |filter, axis| b.flip(filter, axis))?;
+    let sums = b.conv_as(x, filter, &plain, groups, accumulator(b.dtype(x)))?;
+    let (leading, steps) = ([b.size(x, 0)?, outputs], spatial_shape(b, sums)?);
+    let order: Vec<usize> =
+        [0, 1].into_iter().chain((2..2 + rank).flat_map(|at| [at + rank, at])).collect();
+    let joined: Vec<Dim> =
+        steps.iter().zip(&phases).map(|(steps, phases)| steps * phases).collect();
+    let whole = rearrange(
+        b,
+        sums,
+        &[&leading[..], &phases, &steps].concat(),
+        &order,
+        &[&leading[..], &joined].concat(),
+    )?;
+    (2..).zip(crops).try_fold(whole, |x, (axis, (start, length))| b.narrow(x, axis, start, length))
+}
+
+fn causal(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
+    let (x, filter) = (node.input(0)?, node.input(1)?);
+    let ([_, channels, length], [_, _, taps]) = (shape_of(b, x)?, shape_of(b, filter)?);
+    let axis = Sliding { dilation: node.count("dilation", Some(1))?, ..Sliding::default() };
+    let history = span(&taps, &axis) - 1;
+    let whole = match node.optional(3)? {
+        Some(past) => b.coerce_axis(past, 2, &history).and_then(|past| b.concat(&[past, x], 2))?,
+        None => b.pad(x, 2, &history, &Dim::ZERO, 0.0)?,
+    };
+    let groups =
+        channels.as_usize().ok_or_else(|| known::needs_size("the number of groups", &channels))?;
+    let sums = b.conv_as(whole, filter, &[axis], groups.max(1), accumulator(b.dtype(x)))?;
+    let mut result = with_bias(b, sums, node.optional(2)?)?;
+    if node.choice("activation", &["none", "silu", "swish"])? != "none" {
+        result = b.silu(result)?;
+    }
+    Ok(vec![b.cast(result, b.dtype(x))?, b.narrow(whole, 2, length, history)?])
+}
+
+/// Adds each element of each block to its place in the padded image.
+fn col_to_im(b: &mut Builder, node: &Node) -> Result<Value> {
+    let (x, image) = (node.input(0)?, known::sizes(b, node.input(1)?)?);
+    let taps: Vec<Dim> = known::ints(b, node.input(2)?)?.into_iter().map(Dim::from).collect();
+    ensure!(taps.len() == image.len(), "the image and the block differ in rank");
+    let ([batch, rows, _], axes) = (shape_of(b, x)?, stated_sliding(node, image.len())?);
+    let channels = rows.floor_div(Dim::product(&taps));
+    let padded: Vec<Dim> =
+        image.iter().zip(&axes).map(|(size, a)| size + &a.padding.0 + &a.padding.1).collect();
+    let steps =
+        |at: usize| (&padded[at] - span(&taps[at], &axes[at])).floor_div(axes[at].stride) + 1;
+    let blocks: Vec<Dim> = taps.iter().cloned().chain((0..taps.len()).map(steps)).collect();
+    let x = b.coerce_axis(x, 1, &(&channels * Dim::product(&taps)))?;
+    let shape = [&[batch, channels], &blocks[..]].concat();
+    let mut places = vec![b.iota_along(&shape, 0)?, b.iota_along(&shape, 1)?];
+    for (at, axis) in axes.iter().enumerate() {
+        let (tap, step) =
+            (b.iota_along(&shape, 2 + at)?, b.iota_along(&shape, 2 + taps.len() + at)?);
+        places.push((of(tap) * axis.dilation + of(step) * axis.stride).build(b)?);
+    }
+    let (x, empty) =
+        (b.reshape(x, &shape)?, zeros(b, b.dtype(x), &[&shape[..2], &padded].concat())?);
+    let sums = b.scatter(empty, &places, x, Some(Reduction::Sum))?;
+    let mut crops = (2..).zip(axes.iter().zip(image));
+    crops.try_fold(sums, |x, (at, (axis, size))| b.narrow(x, at, &axis.padding.0, size))
+}

@@ -1,0 +1,148 @@
+//! The table of operators. Each file holds one family, and lists its rows in `OPERATORS`.
+//!
+//! Every operator is a composition of the graph's primitives. Its function handles all opsets.
+
+mod activation;
+mod control;
+mod conv;
+mod einsum;
+mod elementwise;
+mod generate;
+mod indexing;
+mod iterate;
+mod loss;
+mod normalize;
+mod pool;
+mod product;
+mod quantize;
+mod reduce;
+mod sequence;
+mod shape;
+mod slicing;
+
+use std::fmt::Write;
+use std::sync::LazyLock;
+
+pub use generate::stored_tensor;
+pub use quantize::Quantized;
+use rustc_hash::FxHashMap;
+use tensorkiln_ir::{DType, Result, Value};
+use tensorkiln_ops::Builder;
+
+use super::convert::Converter;
+use super::node::{Item, Node};
+
+/// The newest version of the default domain whose meanings are known.
+pub const NEWEST_OPSET: i64 = 29;
+
+/// Each family's domain and rows.
+const FAMILIES: &[(&str, &[Operator])] = &[
+    ("", activation::OPERATORS),
+    ("", control::OPERATORS),
+    ("", conv::OPERATORS),
+    ("", einsum::OPERATORS),
+    ("", elementwise::OPERATORS),
+    ("", generate::OPERATORS),
+    ("", indexing::OPERATORS),
+    ("", loss::OPERATORS),
+    ("", normalize::OPERATORS),
+    ("", pool::OPERATORS),
+    ("", product::OPERATORS),
+    ("", quantize::OPERATORS),
+    ("", reduce::OPERATORS),
+    ("", sequence::OPERATORS),
+    ("", shape::OPERATORS),
+    ("", slicing::OPERATORS),
+];
+
+type One = fn(&mut Builder, &Node) -> Result<Value>;
+type Many = fn(&mut Builder, &Node) -> Result<Vec<Value>>;
+type AnyItem = fn(&mut Builder, &Node) -> Result<Item>;
+type Nested = for<'m> fn(&mut Converter<'m>, &mut Builder, &Node<'m>) -> Result<Vec<Item>>;
+
+/// An operator's conversion, by what it yields.
+#[derive(Clone, Copy)]
+pub enum Convert {
+    One(One),
+    Many(Many),
+    /// One result that may be other than a plain tensor.
+    Item(AnyItem),
+    /// For operators that hold graphs.
+    Nested(Nested),
+}
+
+struct Operator {
+    name: &'static str,
+    convert: Convert,
+    /// What a user should know, for the table in the docs.
+    note: &'static str,
+}
+
+const fn one(name: &'static str, convert: One) -> Operator {
+    Operator { name, convert: Convert::One(convert), note: "" }
+}
+
+const fn many(name: &'static str, convert: Many) -> Operator {
+    Operator { name, convert: Convert::Many(convert), note: "" }
+}
+
+const fn item(name: &'static str, convert: AnyItem) -> Operator {
+    Operator { name, convert: Convert::Item(convert), note: "" }
+}
+
+const fn nested(name: &'static str, convert: Nested) -> Operator {
+    Operator { name, convert: Convert::Nested(convert), note: "" }
+}
+
+impl Operator {
+    const fn note(self, note: &'static str) -> Self {
+        Self { note, ..self }
+    }
+}
+
+fn rows() -> impl Iterator<Item = (&'static str, &'static Operator)> {
+    FAMILIES.iter().flat_map(|&(domain, rows)| rows.iter().map(move |row| (domain, row)))
+}
+
+pub fn find(domain: &str, name: &str) -> Option<Convert> {
+    static INDEX: LazyLock<FxHashMap<(&str, &str), Convert>> =
+        LazyLock::new(|| rows().map(|(domain, row)| ((domain, row.name), row.convert)).collect());
+    INDEX.get(&(domain, name)).copied()
+}
+
+/// Every supported operator with its notes, as Markdown.
+pub fn operator_table() -> String {
+    let mut rows: Vec<_> = rows().collect();
+    rows.sort_by_key(|(domain, row)| (*domain, row.name));
+    let mut text = String::new();
+    for family in rows.chunk_by(|a, b| a.0 == b.0) {
+        let domain = if family[0].0.is_empty() { "ai.onnx" } else { family[0].0 };
+        let _ = write!(text, "\n### {domain}\n\n| Operator | Notes |\n|---|---|\n");
+        for (_, row) in family {
+            let _ = writeln!(text, "| {} | {} |", row.name, row.note);
+        }
+    }
+    text
+}
+
+/// The float type in which values of `dtype` are worked on.
+fn working_type(dtype: DType) -> DType {
+    if dtype.is_half() || dtype == DType::F32 { DType::F32 } else { DType::F64 }
+}
+
+/// `x` as its [`working_type`].
+fn widen(b: &mut Builder, x: Value) -> Result<Value> {
+    b.cast(x, working_type(b.dtype(x)))
+}
+
+/// `work` on the first input as a float of its [`working_type`], rounded once to the input's type.
+fn as_float(
+    b: &mut Builder,
+    node: &Node,
+    work: impl FnOnce(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
+    let x = node.input(0)?;
+    let wide = widen(b, x)?;
+    let result = work(b, wide)?;
+    b.cast(result, b.dtype(x))
+}

@@ -1,0 +1,154 @@
+//! Pools, and the inverse of the max pool.
+
+use tensorkiln_ir::graph::{Reduction, Window};
+use tensorkiln_ir::{DType, Dim, Result, Scalar, Value, ensure};
+use tensorkiln_ops::{Builder, Operand, Sliding};
+
+use super::conv::{auto_pad, sliding, span, stated_sliding};
+use super::indexing::zeros;
+use super::shape::spatial_shape;
+use super::{Operator, as_float, many, one};
+use crate::onnx::formula::of;
+use crate::onnx::known;
+use crate::onnx::node::{Node, count};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("AveragePool", |b, n| as_float(b, n, |b, x| average(b, n, x))),
+    one("GlobalAveragePool", |b, n| b.mean(n.input(0)?, &spatial_axes(b, n)?, true)),
+    one("GlobalLpPool", |b, n| lp(b, n, |b, x| b.sum(x, &spatial_axes(b, n)?, true))),
+    one("GlobalMaxPool", |b, n| b.reduce(Reduction::Max, n.input(0)?, &spatial_axes(b, n)?, true)),
+    one("LpPool", |b, n| lp(b, n, |b, x| Pool::of(b, n, x)?.reduce(b, Reduction::Sum, x))),
+    many("MaxPool", max),
+    one("MaxUnpool", unpool),
+];
+
+fn spatial_axes(b: &Builder, node: &Node) -> Result<Vec<usize>> {
+    Ok((2..2 + spatial_shape(b, node.input(0)?)?.len()).collect())
+}
+
+fn kernel_shape(node: &Node) -> Result<Vec<Dim>> {
+    let taps = node.required_ints("kernel_shape")?.iter();
+    taps.map(|&taps| count("kernel_shape", taps).map(Dim::from)).collect()
+}
+
+struct Pool {
+    taps: Vec<Dim>,
+    /// With the overhang as further padding.
+    axes: Vec<Sliding>,
+    /// For each axis, how far `ceil_mode` lets the last window reach past the stated padding.
+    overhangs: Vec<Dim>,
+}
+
+impl Pool {
+    fn of(b: &Builder, node: &Node, x: Value) -> Result<Self> {
+        let taps = kernel_shape(node)?;
+        let (mut axes, mut overhangs) = (sliding(b, node, x, &taps)?, vec![Dim::ZERO; taps.len()]);
+        if node.flag("ceil_mode", false)? && auto_pad(node)? == "NOTSET" {
+            for (at, (axis, size)) in axes.iter_mut().zip(spatial_shape(b, x)?).enumerate() {
+                let (reach, (before, after)) = (span(&taps[at], axis), &axis.padding);
+                // Enough to round the count up, but not to fit a window that starts in padding.
+                let most = (&reach - 1 - after).minimum(axis.stride - 1).maximum(0);
+                let unused = (size + before + after + &most - reach).modulo(axis.stride);
+                overhangs[at] =
+                    if unused.as_const().is_some() { (most - unused).maximum(0) } else { most };
+                axis.padding.1 = after + &overhangs[at];
+            }
+        }
+        Ok(Self { taps, axes, overhangs })
+    }
+
+    fn reduce(&self, b: &mut Builder, reduction: Reduction, x: Value) -> Result<Value> {
+        b.pool(reduction, x, &self.taps, &self.axes)
+    }
+
+    /// `[batch, channel, position, tap, position, tap..]`.
+    fn windows(&self, b: &mut Builder, mut x: Value, fill: Operand) -> Result<Value> {
+        for (at, (axis, taps)) in self.axes.iter().zip(&self.taps).enumerate() {
+            x = b.pad(x, 2 + 2 * at, &axis.padding.0, &axis.padding.1, fill)?;
+            let window =
+                Window { taps: taps.clone(), stride: axis.stride, dilation: axis.dilation };
+            x = b.windows(x, 2 + 2 * at, window)?;
+        }
+        Ok(x)
+    }
+}
+
+fn average(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
+    let (pool, counts_padding) = (Pool::of(b, node, x)?, node.flag("count_include_pad", false)?);
+    let (dtype, mut counts) = (b.dtype(x), b.scalar(b.dtype(x), 1.0)?);
+    for (at, size) in spatial_shape(b, x)?.into_iter().enumerate() {
+        let (mut axis, taps) = (pool.axes[at].clone(), &pool.taps[at..=at]);
+        let mut size = size;
+        if counts_padding {
+            size = size + &axis.padding.0 + &axis.padding.1 - &pool.overhangs[at];
+            axis.padding = (Dim::ZERO, pool.overhangs[at].clone());
+        }
+        let along = if axis.padding == (Dim::ZERO, Dim::ZERO) {
+            b.size_value(&taps[0], dtype)?
+        } else {
+            let ones = b.full(Scalar::from_i64(dtype, 1), &[size])?;
+            let along = b.pool(Reduction::Sum, ones, taps, &[axis])?;
+            b.along_axis(along, at, pool.taps.len())?
+        };
+        counts = b.mul(counts, along)?;
+    }
+    let sums = pool.reduce(b, Reduction::Sum, x)?;
+    b.div(sums, counts)
+}
+
+fn lp(
+    b: &mut Builder,
+    node: &Node,
+    sum: impl FnOnce(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
+    let p = node.count("p", Some(2))? as f64;
+    as_float(b, node, |b, x| {
+        let powers = if p == 2.0 { of(x).square() } else { of(x).abs().pow(p) }.build(b)?;
+        let sums = of(sum(b, powers)?);
+        if p == 2.0 { sums.sqrt() } else { sums.pow(1.0 / p) }.build(b)
+    })
+}
+
+fn max(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
+    let x = node.input(0)?;
+    let (pool, shape) = (Pool::of(b, node, x)?, b.shape(x));
+    let peaks = pool.reduce(b, Reduction::Max, x)?;
+    if !node.wants(1) {
+        return Ok(vec![peaks]);
+    }
+    let tap_axes: Vec<usize> = (0..pool.taps.len()).map(|at| 3 + 2 * at).collect();
+    let positions = b.iota(&Dim::product(&shape)).and_then(|flat| b.reshape(flat, &shape))?;
+    let positions = pool.windows(b, positions, i64::MAX.into())?;
+    let windows = pool.windows(b, x, f64::NEG_INFINITY.into())?;
+    let found = of(windows).eq(b.reduce(Reduction::Max, windows, &tap_axes, true)?)
+        | of(windows).ne(windows);
+    let candidates = found.select(positions, i64::MAX).build(b)?;
+    let mut first = of(b.reduce(Reduction::Min, candidates, &tap_axes, false)?);
+    if node.flag("storage_order", false)? {
+        let (flat, area) = (first.clone(), Dim::product(&shape[2..]));
+        first = &flat / &area * &area;
+        for axis in 2..shape.len() {
+            let coordinate = &flat / Dim::product(&shape[axis + 1..]) % &shape[axis];
+            first = first + coordinate * Dim::product(&shape[2..axis]);
+        }
+    }
+    Ok(vec![peaks, first.build(b)?])
+}
+
+fn unpool(b: &mut Builder, node: &Node) -> Result<Value> {
+    let (x, taps) = (node.input(0)?, kernel_shape(node)?);
+    let mut shape = b.shape(x);
+    ensure!(shape.len() == 2 + taps.len(), "a window of {taps:?} does not fit {}", b.ty(x));
+    for ((size, axis), taps) in
+        shape[2..].iter_mut().zip(stated_sliding(node, taps.len())?).zip(taps)
+    {
+        *size = (&*size - 1) * axis.stride + taps - axis.padding.0 - axis.padding.1;
+    }
+    if let Some(stated) = node.optional(2)? {
+        shape = known::sizes(b, stated)?;
+    }
+    let (empty, places) =
+        (zeros(b, b.dtype(x), &[Dim::product(&shape)])?, b.cast(node.input(1)?, DType::I64)?);
+    let filled = b.scatter(empty, &[places], x, None)?;
+    b.reshape(filled, &shape)
+}

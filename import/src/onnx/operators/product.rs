@@ -1,0 +1,93 @@
+//! Matrix products, and the determinant.
+
+use tensorkiln_ir::{DType, Dim, Result, Scalar, Value, ensure};
+use tensorkiln_ops::Builder;
+
+use super::iterate::{self, Pass};
+use super::quantize::dequantized_matmul;
+use super::{Operator, as_float, one};
+use crate::onnx::formula::of;
+use crate::onnx::node::{Node, shape_of};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("Det", |b, n| as_float(b, n, determinant)),
+    one("Gemm", gemm),
+    one("GroupedMatMul", grouped).note("Copies the chosen matrix for each row"),
+    one("MatMul", |b, n| product(b, n, [false; 2]).and_then(|y| b.cast(y, b.dtype(n.input(0)?)))),
+];
+
+/// `x` with its last two axes swapped, if `swap` says so and it has two.
+pub(super) fn transposed(b: &mut Builder, x: Value, swap: bool) -> Result<Value> {
+    match b.rank(x) {
+        rank @ 2.. if swap => b.transpose(x, rank - 2, rank - 1),
+        _ => Ok(x),
+    }
+}
+
+/// The product of the first two inputs. That of 16-bit floats is left as `f32`.
+fn product(b: &mut Builder, node: &Node, swaps: [bool; 2]) -> Result<Value> {
+    if let Some(product) = dequantized_matmul(b, node, swaps)? {
+        return Ok(product);
+    }
+    let (x, y) =
+        (transposed(b, node.input(0)?, swaps[0])?, transposed(b, node.input(1)?, swaps[1])?);
+    let dtype = b.dtype(x);
+    ensure!(dtype == b.dtype(y), "{} and {} have different element types", b.ty(x), b.ty(y));
+    b.matmul_as(x, y, if dtype.is_half() { DType::F32 } else { dtype })
+}
+
+pub(super) fn gemm(b: &mut Builder, node: &Node) -> Result<Value> {
+    shape_of::<2>(b, node.input(1)?)?;
+    let product = product(b, node, [node.flag("transA", false)?, node.flag("transB", false)?])?;
+    let (alpha, beta) = (node.float("alpha", 1.0)?, node.float("beta", 1.0)?);
+    let is_whole = alpha.fract() == 0.0 && beta.fract() == 0.0;
+    let wide = if b.dtype(product).is_float() || is_whole { b.dtype(product) } else { DType::F64 };
+    let scaled = |x, by: f64| if by == 1.0 { of(x).cast(wide) } else { of(x).cast(wide) * by };
+    let mut result = scaled(product, alpha);
+    if let Some(bias) = node.optional(2)?.filter(|_| beta != 0.0) {
+        let bias = scaled(bias, beta).build(b)?;
+        result = result + b.broadcast_to(bias, &b.shape(product))?;
+    }
+    result.cast(b.dtype(node.input(0)?)).build(b)
+}
+
+fn grouped(b: &mut Builder, node: &Node) -> Result<Value> {
+    let (x, groups) = (node.input(0)?, node.input(2)?);
+    let ([rows, depth], [_, _]) = (shape_of(b, x)?, shape_of(b, groups)?);
+    shape_of::<3>(b, node.input(1)?)?;
+    let groups = b.coerce_axis(groups, 0, &rows)?;
+    let weights = transposed(b, node.input(1)?, node.flag("transB", false)?)?;
+    let (x, chosen) =
+        (b.reshape(x, &[rows, Dim::ONE, Dim::ONE, depth])?, b.gather(weights, &[groups])?);
+    let product = b.matmul(x, chosen).and_then(|product| b.squeeze(product, 2))?;
+    match node.optional(3)? {
+        Some(bias) => b.gather(bias, &[groups]).and_then(|bias| b.add(product, bias)),
+        None => Ok(product),
+    }
+}
+
+/// By Gaussian elimination, with the greatest pivot of each column.
+fn determinant(b: &mut Builder, x: Value) -> Result<Value> {
+    let (down, across, shape) = (b.axis(x, -2)?, b.axis(x, -1)?, b.shape(x));
+    let x = b.coerce_axis(x, across, &shape[down])?;
+    let one =
+        b.full(Scalar::from_i64(b.dtype(x), 1), &[&shape[..down], &[Dim::ONE, Dim::ONE]].concat())?;
+    if shape[down] == 0 {
+        return b.reshape(one, &shape[..down]);
+    }
+    let rows = of(b.iota(&shape[down]).and_then(|rows| b.unsqueeze(rows, 1))?);
+    let results = iterate::counted(b, &shape[down], &[x, one], 0, &mut |b, at, carried| {
+        let column = b.narrow(carried[0], across, at, 1)?;
+        let sizes = rows.ge(at).select(of(column).abs(), -1.0).build(b)?;
+        let best = of(b.argmax(sizes, down, true)?);
+        let order = rows.eq(at).select(&best, rows.eq(&best).select(at, &rows)).build(b)?;
+        let order = b.broadcast_to(order, &b.shape(x))?;
+        let x = b.gather_along(carried[0], order, down)?;
+        let (row, column) = (b.narrow(x, down, at, 1)?, b.narrow(x, across, at, 1)?);
+        let pivot = of(b.narrow(row, across, at, 1)?);
+        let factors = (rows.gt(at) & pivot.ne(0.0)).select(of(column) / &pivot, 0.0);
+        let total = of(carried[1]) * best.eq(at).select(&pivot, -pivot.clone());
+        Ok(Pass::carrying(vec![(of(x) - factors * row).build(b)?, total.build(b)?]))
+    })?;
+    b.reshape(results[1], &shape[..down])
+}
