@@ -33,7 +33,7 @@ pub fn compile(graph: &Graph, target: &Target, options: &Options) -> Result<Prog
 
 /// Compiles the recipe of a blob. Its products are not packed, so it needs no recipe in turn.
 pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
-    // A recipe gives the same bytes on every host.
+    // Whether rounding may change was settled by the passes that wrote the recipe.
     let options = Options { strict: true, ..Options::default() };
     let graph = passes::isolate(&passes::split_long_nodes(graph)?)?;
     let program = schedule::schedule(&graph, target, &options, false)?;

@@ -156,8 +156,8 @@ impl<'a> Blobs<'a> {
 }
 
 fn compile_recipe(graph: &Graph, max_isa: Option<Isa>) -> Result<Executable> {
-    let target = Target::narrow(host_cpu(max_isa)?, false);
-    let program = verified(tensorkiln_compiler::compile(graph, &target, &Default::default())?)?;
+    let target = Target::narrow(host_cpu(max_isa)?, tensorkiln_runtime::wide::OPTIMIZED);
+    let program = verified(tensorkiln_compiler::compile_recipe(graph, &target)?)?;
     let code = generate(&program.module, target.cpu.isa, Backend::Cranelift)?;
     let mut blobs = Blobs::plan(&program.blobs, max_isa)?;
     blobs.jobs().into_iter().try_for_each(|job| job())?;

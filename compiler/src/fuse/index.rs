@@ -83,9 +83,12 @@ pub fn complexity(index: &[Dim]) -> usize {
     atoms
 }
 
+/// A variable and its stride.
+type Digit = (Index, Dim);
+
 /// The variables of `dim` with their strides, if it numbers their combinations one after another.
 /// Also the number of combinations, and the first number.
-pub fn digits(dim: &Dim) -> Option<(Vec<(Index, Dim)>, Dim, Dim)> {
+pub fn digits(dim: &Dim) -> Option<(Vec<Digit>, Dim, Dim)> {
     let (mut open, mut base) = (Vec::new(), dim.clone());
     for index in dim.indices() {
         let (rest, stride) = base.linear_in(&index)?;
@@ -121,6 +124,9 @@ pub fn divisors(dim: &Dim, index: &Index) -> Vec<Dim> {
 
 /// Cuts `k` into runs of one length along which `offset` is linear. Gives the length and stride.
 pub fn runs(offset: &Dim, k: &Index) -> Option<(Dim, Dim)> {
+    if k.extent == 0 {
+        return Some((Dim::ZERO, Dim::ZERO));
+    }
     let mut lengths = divisors(offset, k);
     lengths.insert(0, k.extent.clone());
     lengths.into_iter().find_map(|length| {

@@ -14,7 +14,7 @@ const UNROLLED_EXPRESSIONS: usize = 72;
 
 /// The most values that are added into one accumulator before it joins the total. Rounding errors
 /// then grow with the number of blocks, not of values.
-const SUM_BLOCK: usize = 1024;
+const SUM_BLOCK: usize = 256;
 
 /// A running reduction: how it combines, and its value so far.
 pub type Accumulator = Option<(Reduction, Var)>;

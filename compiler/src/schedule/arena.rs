@@ -76,7 +76,7 @@ pub fn plan_arena(mut program: Program) -> Program {
         let bytes = bytes.round_up(ALIGNMENT);
         match (action, bytes.as_usize()) {
             (Action::CreateTmp(_), Some(bytes)) => {
-                drop(places.insert(buffer, (packer.allocate(bytes), true)))
+                places.insert(buffer, (packer.allocate(bytes), true));
             }
             (_, Some(bytes)) => packer.release(places[&buffer].0, bytes),
             (Action::CreateTmp(_), None) => {

@@ -139,11 +139,10 @@ impl<'s, 'a> Body<'s, 'a> {
             } else if let Some(buffers) = self.control(value)? {
                 let taken = results.remove(&value).unwrap_or_default();
                 for (position, buffer) in buffers.into_iter().enumerate() {
-                    match taken.iter().find(|(wanted, _)| *wanted == position) {
-                        Some(&(_, result)) => drop(self.buffers.insert(result, buffer)),
-                        None if matches!(graph[value].op, Op::DefineSize(_)) => {
-                            drop(self.buffers.insert(value, buffer))
-                        }
+                    let named = taken.iter().find(|(wanted, _)| *wanted == position);
+                    let own = matches!(graph[value].op, Op::DefineSize(_)).then_some(value);
+                    match named.map(|&(_, result)| result).or(own) {
+                        Some(result) => _ = self.buffers.insert(result, buffer),
                         None => self.destroy(buffer),
                     }
                 }

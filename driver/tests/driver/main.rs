@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod graphs;
 mod kernel_files;
 mod kernel_text;
 

@@ -1,0 +1,106 @@
+//! Contractions, at sizes around the tile, the panel and each kind of block.
+
+use tensorkiln_ir::{DType, Dim};
+use tensorkiln_ops::Sliding;
+
+use super::check;
+
+const SHAPES: [[usize; 3]; 10] =
+    [[1, 48, 64], [1, 5, 131], [0, 4, 8], [3, 0, 9], [2, 7, 3], [7, 9, 17], [8, 1, 24], [13, 400, 40], [150, 6, 33], [11, 20, 290]];
+
+#[test]
+fn weights_with_bias_and_activation() {
+    for [m, k, n] in SHAPES {
+        check(|c| {
+            let (x, weights) = (c.input(DType::F32, &[m, k], 1)?, c.weights(DType::F32, &[n, k])?);
+            let (weights, bias) = (c.b.transpose(weights, 0, 1)?, c.weights(DType::F32, &[n])?);
+            let product = c.b.matmul(x, weights)?;
+            let sum = c.b.add(product, bias)?;
+            Ok(vec![c.b.gelu(sum)?])
+        });
+    }
+}
+
+#[test]
+fn both_sides_given_and_transposed() {
+    for [m, k, n] in SHAPES {
+        check(|c| {
+            let (a, b) = (c.floats(&[2, k, m])?, c.floats(&[2, n, k])?);
+            let (a, b) = (c.b.transpose(a, 1, 2)?, c.b.transpose(b, 1, 2)?);
+            Ok(vec![c.b.matmul(a, b)?])
+        });
+    }
+}
+
+#[test]
+fn bytes_multiply_exactly() {
+    let types = [(DType::U8, DType::I8), (DType::I8, DType::I8), (DType::U8, DType::U8)];
+    for ([m, k, n], (left, right)) in SHAPES.into_iter().zip(types.into_iter().cycle()) {
+        check(|c| {
+            let (x, weights, given) = (c.input(left, &[m, k], 1)?, c.weights(right, &[k, n])?, c.input(right, &[k, n], 0)?);
+            Ok(vec![c.b.matmul_as(x, weights, DType::I32)?, c.b.matmul_as(x, given, DType::I32)?])
+        });
+    }
+}
+
+#[test]
+fn attention_with_split_heads_and_a_mask() {
+    for (tokens, depth) in [(1, 16), (7, 8), (53, 32)] {
+        check(|c| {
+            let mut heads = || {
+                let x = c.input(DType::F32, &[2, tokens, 3, depth], 2)?;
+                c.b.transpose(x, 1, 2)
+            };
+            let (queries, keys, values) = (heads()?, heads()?, heads()?);
+            let keys = c.b.transpose(keys, 2, 3)?;
+            let (scores, mask) = (c.b.matmul(queries, keys)?, c.input(DType::Bool, &[tokens, tokens], 2)?);
+            let masked = c.b.select(mask, scores, -1e9)?;
+            let weights = c.b.softmax(masked, 3)?;
+            let mixed = c.b.matmul(weights, values)?;
+            Ok(vec![c.b.transpose(mixed, 1, 2)?])
+        });
+    }
+}
+
+#[test]
+fn convolutions_of_every_schedule() {
+    // Channels in and out, groups, taps, stride, dilation, padding, and the image.
+    let cases: [([usize; 7], &[usize]); 10] = [
+        ([3, 16, 1, 5, 2, 1, 2], &[11, 14]),
+        ([20, 24, 1, 1, 2, 1, 0], &[5, 9]),
+        ([32, 40, 1, 3, 1, 1, 1], &[13, 18]),
+        ([33, 17, 1, 3, 1, 1, 0], &[8, 10]),
+        ([150, 8, 1, 3, 1, 2, 2], &[4, 5]),
+        ([12, 18, 3, 3, 1, 1, 1], &[6, 7]),
+        ([43, 43, 43, 3, 1, 1, 1], &[6, 11]),
+        ([8, 8, 8, 5, 2, 2, 6], &[7, 30]),
+        ([16, 16, 16, 4, 1, 1, 2], &[600]),
+        ([4, 6, 2, 2, 1, 1, 1], &[3, 4, 5]),
+    ];
+    for ([inputs, outputs, groups, taps, stride, dilation, padding], image) in cases {
+        check(|c| {
+            let x = c.input(DType::F32, &[&[2, inputs], image].concat(), 0)?;
+            let x = match image {
+                [height, _] => {
+                    let open = c.input(DType::F32, &[2, *height], 2)?;
+                    let shape = [c.b.size(open, 0)?, inputs.into(), c.b.size(open, 1)?, image[1].into()];
+                    c.b.coerce(x, &shape)?
+                }
+                _ => x,
+            };
+            let filter = c.weights(DType::F32, &[vec![outputs, inputs / groups], vec![taps; image.len()]].concat())?;
+            let sliding = Sliding { stride, dilation, padding: (padding.into(), Dim::from(padding / 2)) };
+            let result = c.b.conv(x, filter, &vec![sliding; image.len()], groups)?;
+            Ok(vec![c.b.relu(result)?])
+        });
+    }
+}
+
+#[test]
+fn a_convolution_of_bytes_is_exact() {
+    check(|c| {
+        let (x, filter) = (c.input(DType::U8, &[1, 5, 8, 9], 1)?, c.weights(DType::I8, &[12, 5, 3, 3])?);
+        let sliding = Sliding { padding: (Dim::ONE, Dim::ONE), ..Sliding::default() };
+        Ok(vec![c.b.conv_as(x, filter, &[sliding.clone(), sliding], 1, DType::I32)?])
+    });
+}
