@@ -12,11 +12,16 @@ const ROWS_TO_REPAY_PACKING: usize = 6;
 /// The most nodes that are searched for the end of an epilogue.
 const EPILOGUE_NODES: usize = 96;
 
+/// The most operations of a scalar that is computed anew wherever it is read.
+const TRIVIAL_STEPS: usize = 4;
+
 pub struct Analysis {
     /// Nodes that are computed by tiles.
     pub is_contraction: Vec<bool>,
     /// For each contraction, the last elementwise node through which all of its uses pass.
     pub ends_epilogue: Vec<bool>,
+    /// Scalars that follow from sizes in a few steps, such as the count that a mean divides by.
+    pub is_trivial: Vec<bool>,
     /// The iterations of the largest loop that could be fused into each node.
     pub work: Vec<f64>,
 }
@@ -26,7 +31,7 @@ impl Analysis {
         let count = graph.nodes().len();
         let is_contraction = graph.values().map(|value| is_contraction(graph, value)).collect();
         let mut analysis =
-            Self { is_contraction, ends_epilogue: vec![false; count], work: Vec::new() };
+            Self { is_contraction, ends_epilogue: vec![false; count], is_trivial: trivial(graph), work: Vec::new() };
         let mut readers: Vec<Vec<Value>> = vec![Vec::new(); count];
         for value in graph.values() {
             let node = &graph[value];
@@ -55,6 +60,22 @@ impl Analysis {
             _ => estimate(&node.ty.count()),
         }
     }
+}
+
+fn trivial(graph: &Graph) -> Vec<bool> {
+    let mut steps: Vec<usize> = Vec::with_capacity(graph.nodes().len());
+    for node in graph.nodes() {
+        let under = node.operands.iter().fold(0, |sum, x| steps[x.position()].saturating_add(sum));
+        steps.push(match &node.op {
+            Op::Sizes(_) => 0,
+            _ if !node.ty.shape.iter().all(|size| *size == 1) => usize::MAX,
+            Op::Constant(_) => 0,
+            op if op.is_view() => under,
+            op if op.is_elementwise() => under.saturating_add(1),
+            _ => usize::MAX,
+        });
+    }
+    steps.into_iter().map(|steps| steps <= TRIVIAL_STEPS).collect()
 }
 
 fn is_contraction(graph: &Graph, value: Value) -> bool {

@@ -167,11 +167,21 @@ impl Draft {
             }
         };
         normalize(&mut body, self.variables);
+        // Slots are numbered as the body meets them, so that equal layers number them alike.
+        let mut order = if let Body::Sort { .. } = body { vec![0, 1] } else { vec![0] };
+        for memory in body.memories_mut() {
+            if let Memory::Slot(slot) = memory {
+                if !order.contains(slot) {
+                    order.push(*slot);
+                }
+                *slot = order.iter().position(|old| old == slot).unwrap_or(0);
+            }
+        }
+        let slots = order.into_iter().map(|old| self.slots[old]).collect();
         Kernel {
             root: self.root,
             body,
-            slots: self.slots,
-            faults: self.faults,
+            slots, faults: self.faults,
             origins: self.origins,
         }
     }

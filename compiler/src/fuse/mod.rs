@@ -162,7 +162,7 @@ impl Fuser<'_> {
             Op::Iota(_) | Op::Sizes(_) => true,
             // Along the last axis, its test would differ from lane to lane.
             Op::Pad { axis, .. } => axis + 1 < node.ty.rank() && uses.iter().all(roomy),
-            _ => node.op.is_view(),
+            _ => node.op.is_view() || self.analysis.is_trivial[value.position()],
         };
         if free && plain && needed_at.is_none() {
             return uses.into_iter().for_each(|at| self.expand(value, at));

@@ -29,11 +29,16 @@ impl Range {
 
     /// Block number `block` of `index`, in blocks of `size`, of which the last may be shorter.
     pub fn block(index: &Index, block: &Index, size: impl Into<Dim>) -> Self {
+        Self::whole(index).part(block, size)
+    }
+
+    /// As [`Range::block`], of this range.
+    pub fn part(&self, block: &Index, size: impl Into<Dim>) -> Self {
         let size = size.into();
-        let start = Dim::from(block) * &size;
-        let even = index.extent.exact_div(&size).is_some();
-        let length = if even { size } else { size.minimum(&index.extent - &start) };
-        Self { index: index.clone(), start, length }
+        let before = Dim::from(block) * &size;
+        let even = self.length.exact_div(&size).is_some();
+        let length = if even { size } else { size.minimum(&self.length - &before) };
+        Self { index: self.index.clone(), start: &self.start + before, length }
     }
 
     /// The distance of the variable from the start.

@@ -12,9 +12,9 @@ use crate::fuse::expr::{Element, Expr, Id, Stage};
 /// A reduction is written out if its iterations times its expressions are at most this.
 const UNROLLED_EXPRESSIONS: usize = 72;
 
-/// The most values that are added into one accumulator before it joins the total. Rounding errors
-/// then grow with the number of blocks, not of values.
-const SUM_BLOCK: usize = 256;
+/// A long sum is added up in blocks of the first size, made of blocks of the second. Rounding errors
+/// then grow with the longest run of additions into one accumulator, not with the whole length.
+const SUM_BLOCKS: [usize; 2] = [32768, 256];
 
 /// A running reduction: how it combines, and its value so far.
 pub type Accumulator = Option<(Reduction, Var)>;
@@ -232,17 +232,28 @@ impl Emitter<'_> {
                 e.descend(stage, body, inner, vectorized, so_far)
             }),
         };
-        let (dtype, block) = (stage.dtype(body), if sweeps { SUM_BLOCK * 16 } else { SUM_BLOCK });
-        let Some((Reduction::Sum, total)) =
-            accumulator.filter(|_| dtype.is_float() && !range.length.is_at_most(block))
-        else {
+        let lanes = if sweeps { 16 } else { 1 };
+        let blocks = if stage.dtype(body).is_float() { &SUM_BLOCKS.map(|block| block * lanes)[..] } else { &[] };
+        self.in_blocks(range, blocks, accumulator, &run)
+    }
+
+    /// Runs over `range`. A sum does so in nested blocks of these sizes, each summed on its own.
+    fn in_blocks(
+        &mut self,
+        range: &Range,
+        sizes: &[usize],
+        accumulator: Accumulator,
+        run: &dyn Fn(&mut Self, &Range, Accumulator) -> Accumulator,
+    ) -> Accumulator {
+        let (Some((Reduction::Sum, total)), [size, smaller @ ..]) = (accumulator, sizes) else {
             return run(self, range, accumulator);
         };
-        let (blocks, zero) =
-            (self.fresh(range.length.ceil_div(block)), self.b.constant(self.b.ty(total), 0));
-        self.carry(&Range::whole(&blocks), 1, accumulator, |e, so_far| {
-            let part =
-                run(e, &Range::block(&range.index, &blocks, block), Some((Reduction::Sum, zero)));
+        if range.length.is_at_most(*size) {
+            return self.in_blocks(range, smaller, accumulator, run);
+        }
+        let (block, zero) = (self.fresh(range.length.ceil_div(*size)), self.b.constant(self.b.ty(total), 0));
+        self.carry(&Range::whole(&block), 1, accumulator, |e, so_far| {
+            let part = e.in_blocks(&range.part(&block, *size), smaller, Some((Reduction::Sum, zero)), run);
             so_far.zip(part).map(|((sum, so_far), (_, part))| (sum, e.b.add(so_far, part)))
         })
     }

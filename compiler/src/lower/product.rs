@@ -191,9 +191,7 @@ impl Emitter<'_> {
         let (panel, memory) =
             (self.fresh(columns.length.ceil_div(width)), self.staging(panels, DType::F32));
         let first = Dim::from(&panel) * width;
-        let ragged = !is_multiple(&columns.length, width);
-        let length = if ragged { (&columns.length - &first).minimum(width) } else { width.into() };
-        let part = Range { index: columns.index.clone(), start: &columns.start + &first, length };
+        let part = columns.part(&panel, width);
         let offset = &first * &k.extent + Dim::from(k) * width + part.position();
         let mut copy = Stage::default();
         let value = copy.push(Expr::Load(product.b.clone()), DType::F32);

@@ -88,10 +88,7 @@ impl Emitter<'_> {
         }
         let single = range.length.is_at_most(STRIP);
         let strips = self.fresh(if single { Dim::ONE } else { range.length.ceil_div(STRIP) });
-        let first = Dim::from(&strips) * STRIP;
-        let even = range.length.exact_div(&STRIP.into()).is_some();
-        let length = if even { STRIP.into() } else { (&range.length - &first).minimum(STRIP) };
-        let strip = Range { index: range.index.clone(), start: &range.start + first, length };
+        let strip = range.part(&strips, STRIP);
         self.carry(&Range::whole(&strips), 1, accumulator, |e, accumulator| {
             passes.iter().for_each(|pass| e.pass(stage, pass, &strip));
             e.in_vectors(stage, body, &strip, accumulator)

@@ -9,6 +9,8 @@ mod bounds;
 mod divide;
 mod print;
 mod substitute;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

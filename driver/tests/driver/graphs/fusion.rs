@@ -51,7 +51,7 @@ fn equal_layers_share_a_function_and_differ_in_their_records() {
     });
     let calls = program.calls();
     assert_eq!(calls.len(), 4);
-    assert!(calls.windows(2).all(|pair| pair[0].func_name == pair[1].func_name));
+    assert!(calls.windows(2).all(|pair| pair[0].func_name == pair[1].func_name), "{program}");
     assert!(calls.is_sorted_by(|a, b| a.param_start_offset < b.param_start_offset));
     assert_eq!(program.temporary_bytes, 2 * 20 * 96 * 4);
 }

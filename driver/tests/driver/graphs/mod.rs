@@ -7,7 +7,7 @@ mod math;
 mod products;
 
 use tensorkiln_driver::runtime::{Settings, host_supports};
-use tensorkiln_driver::{Backend, Options, compile};
+use tensorkiln_driver::{Backend, Options, compile, explain};
 use tensorkiln_ir::graph::interpret;
 use tensorkiln_ir::{Array, DType, Dim, Graph, Isa, Result, Scalar, TensorType, Value};
 use tensorkiln_ops::Builder;
@@ -102,7 +102,8 @@ pub fn check(body: impl Fn(&mut Case) -> Result<Vec<Value>>) {
     let want = interpret(&graph, &inputs).unwrap();
     for graph in [graph, build(true, &body).0] {
         for options in configurations() {
-            let context = format!("{:?} up to {:?}\n{graph}", options.backend, options.max_isa);
+            let (_, kernels) = explain(&graph, &options).unwrap();
+            let context = format!("{:?} up to {:?}\n{graph}{kernels}", options.backend, options.max_isa);
             let got = compile(&graph, &options).and_then(|compiled| compiled.call(&inputs));
             assert_close(&got.unwrap_or_else(|error| panic!("{error}: {context}")), &want, &context);
         }
