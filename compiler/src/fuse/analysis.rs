@@ -30,8 +30,12 @@ impl Analysis {
     pub fn of(graph: &Graph, precomputed: &[bool]) -> Self {
         let count = graph.nodes().len();
         let is_contraction = graph.values().map(|value| is_contraction(graph, value)).collect();
-        let mut analysis =
-            Self { is_contraction, ends_epilogue: vec![false; count], is_trivial: trivial(graph), work: Vec::new() };
+        let mut analysis = Self {
+            is_contraction,
+            ends_epilogue: vec![false; count],
+            is_trivial: trivial(graph),
+            work: Vec::new(),
+        };
         let mut readers: Vec<Vec<Value>> = vec![Vec::new(); count];
         for value in graph.values() {
             let node = &graph[value];

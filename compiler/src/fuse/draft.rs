@@ -178,12 +178,7 @@ impl Draft {
             }
         }
         let slots = order.into_iter().map(|old| self.slots[old]).collect();
-        Kernel {
-            root: self.root,
-            body,
-            slots, faults: self.faults,
-            origins: self.origins,
-        }
+        Kernel { root: self.root, body, slots, faults: self.faults, origins: self.origins }
     }
 }
 

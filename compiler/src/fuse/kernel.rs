@@ -114,12 +114,20 @@ impl Body {
     /// Every mention of a memory, in an order that depends on nothing but the body.
     pub fn memories_mut(&mut self) -> Vec<&mut Memory> {
         fn of<'a>(stages: impl IntoIterator<Item = &'a mut Stage>) -> Vec<&'a mut Memory> {
-            stages.into_iter().flat_map(Stage::elements_mut).map(|element| &mut element.memory).collect()
+            stages
+                .into_iter()
+                .flat_map(Stage::elements_mut)
+                .map(|element| &mut element.memory)
+                .collect()
         }
         let (mut operands, stages) = match self {
             Self::Loops(loops) => (Vec::new(), of(&mut loops.stages)),
-            Self::Product(Product { a, b, epilogue, .. }) => (vec![&mut a.memory, &mut b.memory], of([epilogue])),
-            Self::Stencil(Stencil { input, weights, epilogue, .. }) => (vec![input, weights], of([epilogue])),
+            Self::Product(Product { a, b, epilogue, .. }) => {
+                (vec![&mut a.memory, &mut b.memory], of([epilogue]))
+            }
+            Self::Stencil(Stencil { input, weights, epilogue, .. }) => {
+                (vec![input, weights], of([epilogue]))
+            }
             // A row block is made of bodies that have been through this, and a sort names none.
             Self::RowBlock(_) | Self::Sort { .. } => return Vec::new(),
         };

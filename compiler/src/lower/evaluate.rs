@@ -233,7 +233,11 @@ impl Emitter<'_> {
             }),
         };
         let lanes = if sweeps { 16 } else { 1 };
-        let blocks = if stage.dtype(body).is_float() { &SUM_BLOCKS.map(|block| block * lanes)[..] } else { &[] };
+        let blocks = if stage.dtype(body).is_float() {
+            &SUM_BLOCKS.map(|block| block * lanes)[..]
+        } else {
+            &[]
+        };
         self.in_blocks(range, blocks, accumulator, &run)
     }
 
@@ -251,9 +255,11 @@ impl Emitter<'_> {
         if range.length.is_at_most(*size) {
             return self.in_blocks(range, smaller, accumulator, run);
         }
-        let (block, zero) = (self.fresh(range.length.ceil_div(*size)), self.b.constant(self.b.ty(total), 0));
+        let (block, zero) =
+            (self.fresh(range.length.ceil_div(*size)), self.b.constant(self.b.ty(total), 0));
         self.carry(&Range::whole(&block), 1, accumulator, |e, so_far| {
-            let part = e.in_blocks(&range.part(&block, *size), smaller, Some((Reduction::Sum, zero)), run);
+            let part =
+                e.in_blocks(&range.part(&block, *size), smaller, Some((Reduction::Sum, zero)), run);
             so_far.zip(part).map(|((sum, so_far), (_, part))| (sum, e.b.add(so_far, part)))
         })
     }

@@ -5,7 +5,8 @@ use super::{Atom, Dim, Index};
 #[test]
 fn a_split_index_joins_again() {
     let (rows, columns) = (Dim::named("rows"), Dim::named("past") + Dim::named("new"));
-    let [i, j] = [(0, &rows), (1, &columns)].map(|(id, n)| Dim::from(&Index { id, extent: n.clone() }));
+    let [i, j] =
+        [(0, &rows), (1, &columns)].map(|(id, n)| Dim::from(&Index { id, extent: n.clone() }));
     let flat = &i * &columns + &j;
     assert_eq!((flat.floor_div(&columns), flat.modulo(&columns)), (i, j));
     assert_eq!(flat.floor_div(12) * 12 + flat.modulo(12), flat);
@@ -14,7 +15,8 @@ fn a_split_index_joins_again() {
 
 #[test]
 fn lanes_of_an_aligned_vector_share_a_quotient() {
-    let [vector, lane] = [(0, 24), (1, 16)].map(|(id, n)| Dim::from(&Index { id, extent: n.into() }));
+    let [vector, lane] =
+        [(0, 24), (1, 16)].map(|(id, n)| Dim::from(&Index { id, extent: n.into() }));
     assert_eq!((&vector * 16 + lane).floor_div(64), vector.floor_div(4));
 }
 
@@ -22,7 +24,8 @@ struct Random(u64);
 
 impl Random {
     fn below(&mut self, bound: i64) -> i64 {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        self.0 =
+            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (self.0 >> 33) as i64 % bound
     }
 }
@@ -34,7 +37,8 @@ fn expressions_over_loop_variables_keep_their_values() {
         let random = &mut Random(seed);
         let sizes = [1 + random.below(12), 1 + random.below(40)];
         let (m, n) = (Dim::named("0"), Dim::named("1"));
-        let extents = [(m.clone(), sizes[0]), (&n * &m * 3, sizes[0] * sizes[1] * 3), (8.into(), 8)];
+        let extents =
+            [(m.clone(), sizes[0]), (&n * &m * 3, sizes[0] * sizes[1] * 3), (8.into(), 8)];
         let points = extents.each_ref().map(|(_, extent)| random.below(*extent));
         let mut pool = vec![(m, sizes[0]), (n, sizes[1])];
         for (id, (extent, _)) in extents.into_iter().enumerate() {
@@ -64,7 +68,10 @@ fn expressions_over_loop_variables_keep_their_values() {
             assert_eq!(at_point(&dim), Some(value), "{dim} from {a} and {b}, seed {seed}");
             assert!(value >= 0 || !dim.is_non_negative(), "{dim} is {value}, seed {seed}");
             let bound = dim.upper_bound().and_then(|bound| at_point(&bound));
-            assert!(bound.is_none_or(|bound| value <= bound), "{dim} passes its bound, seed {seed}");
+            assert!(
+                bound.is_none_or(|bound| value <= bound),
+                "{dim} passes its bound, seed {seed}"
+            );
             pool.push((dim, value));
         }
     }

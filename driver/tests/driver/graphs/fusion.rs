@@ -8,7 +8,8 @@ use super::{Case, build};
 
 /// The program with known sizes, having checked that symbolic ones make as many kernels.
 fn program(body: impl Fn(&mut Case) -> Result<Vec<Value>>) -> Program {
-    let [fixed, symbolic] = [false, true].map(|open| lower(&build(open, &body).0, &Options::default()).unwrap());
+    let [fixed, symbolic] =
+        [false, true].map(|open| lower(&build(open, &body).0, &Options::default()).unwrap());
     assert_eq!(fixed.calls().len(), symbolic.calls().len(), "{symbolic}");
     fixed
 }
@@ -39,7 +40,8 @@ fn a_norm_with_its_residual_is_one_kernel() {
 
 #[test]
 fn a_product_with_bias_and_gelu_is_one_kernel() {
-    let program = program(|c| c.input(DType::F32, &[2, 20, 96], 2).and_then(|x| Ok(vec![dense(c, x, 96)?])));
+    let program =
+        program(|c| c.input(DType::F32, &[2, 20, 96], 2).and_then(|x| Ok(vec![dense(c, x, 96)?])));
     assert_eq!(program.calls().len(), 1);
 }
 

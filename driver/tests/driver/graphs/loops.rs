@@ -12,7 +12,8 @@ const LENGTHS: [usize; 9] = [0, 1, 3, 4, 9, 16, 31, 65, 300];
 fn elementwise_chains_with_several_outputs() {
     for length in LENGTHS {
         check(|c| {
-            let (x, y, row) = (c.floats(&[5, length])?, c.floats(&[5, length])?, c.floats(&[length])?);
+            let (x, y, row) =
+                (c.floats(&[5, length])?, c.floats(&[5, length])?, c.floats(&[length])?);
             let sum = c.b.add(x, row)?;
             let (gated, grown) = (c.b.silu(sum)?, c.b.unary(Unary::Exp, y)?);
             let product = c.b.mul(gated, grown)?;
@@ -34,11 +35,20 @@ fn softmax_and_norms_along_each_axis() {
 
 #[test]
 fn reductions_over_any_axes() {
-    for (length, axes) in LENGTHS.into_iter().zip([&[0][..], &[2], &[1, 2], &[0, 2], &[0, 1, 2]].into_iter().cycle()) {
+    for (length, axes) in
+        LENGTHS.into_iter().zip([&[0][..], &[2], &[1, 2], &[0, 2], &[0, 1, 2]].into_iter().cycle())
+    {
         check(|c| {
-            let (x, bytes) = (c.floats(&[3, 10, length])?, c.input(DType::I8, &[3, 10, length], 3)?);
-            let (sum, most) = (c.b.sum(x, axes, false)?, c.b.reduce(Reduction::Max, x, axes, true)?);
-            Ok(vec![sum, most, c.b.sum(bytes, axes, false)?, c.b.reduce(Reduction::Min, bytes, axes, false)?])
+            let (x, bytes) =
+                (c.floats(&[3, 10, length])?, c.input(DType::I8, &[3, 10, length], 3)?);
+            let (sum, most) =
+                (c.b.sum(x, axes, false)?, c.b.reduce(Reduction::Max, x, axes, true)?);
+            Ok(vec![
+                sum,
+                most,
+                c.b.sum(bytes, axes, false)?,
+                c.b.reduce(Reduction::Min, bytes, axes, false)?,
+            ])
         });
     }
 }
@@ -104,7 +114,10 @@ fn integer_arithmetic_wraps_and_never_traps() {
         check(|c| {
             let (x, y) = (c.input(dtype, &[70], 1)?, c.input(dtype, &[70], 1)?);
             let small = c.b.binary(Rem, y, 11.0)?;
-            [Add, Mul, Div, Rem, Min, Max, Shl, Shr].into_iter().map(|f| c.b.binary(f, x, small)).collect()
+            [Add, Mul, Div, Rem, Min, Max, Shl, Shr]
+                .into_iter()
+                .map(|f| c.b.binary(f, x, small))
+                .collect()
         });
     }
 }
@@ -112,11 +125,15 @@ fn integer_arithmetic_wraps_and_never_traps() {
 #[test]
 fn pools_in_both_layouts() {
     check(|c| {
-        let (x, filter) = (c.input(DType::F32, &[2, 3, 9, 21], 1)?, c.weights(DType::F32, &[20, 3, 1, 1])?);
+        let (x, filter) =
+            (c.input(DType::F32, &[2, 3, 9, 21], 1)?, c.weights(DType::F32, &[20, 3, 1, 1])?);
         let wide = c.b.conv(x, filter, &[Sliding::default(), Sliding::default()], 1)?;
         let sliding = Sliding { stride: 2, dilation: 1, padding: (Dim::ONE, Dim::ONE) };
         let (taps, axes) = ([3.into(), 3.into()], [sliding.clone(), sliding]);
-        Ok(vec![c.b.pool(Reduction::Max, x, &taps, &axes)?, c.b.pool(Reduction::Max, wide, &taps, &axes)?])
+        Ok(vec![
+            c.b.pool(Reduction::Max, x, &taps, &axes)?,
+            c.b.pool(Reduction::Max, wide, &taps, &axes)?,
+        ])
     });
 }
 
@@ -124,12 +141,18 @@ fn pools_in_both_layouts() {
 fn gathers_scatters_scans_and_sorts() {
     for length in [1, 6, 37] {
         check(|c| {
-            let (table, picks) = (c.floats(&[5, length])?, c.given(Array::vector(vec![4i64, -1, 0, 2]), 1)?);
+            let (table, picks) =
+                (c.floats(&[5, length])?, c.given(Array::vector(vec![4i64, -1, 0, 2]), 1)?);
             let rows = c.b.take(table, picks, 0)?;
             let added = c.b.put(table, picks, rows, 0, Some(Reduction::Sum))?;
-            let (keys, normed) = (c.input(DType::I8, &[5, length], 2)?, c.b.rms_norm(rows, &[1], 1e-3)?);
+            let (keys, normed) =
+                (c.input(DType::I8, &[5, length], 2)?, c.b.rms_norm(rows, &[1], 1e-3)?);
             let sums = [c.b.cumsum(table, 0)?, c.b.cumsum(table, 1)?];
-            let orders = [c.b.argsort(keys, 1, true)?, c.b.sort(table, 0, false)?, c.b.argmax(table, 1, false)?];
+            let orders = [
+                c.b.argsort(keys, 1, true)?,
+                c.b.sort(table, 0, false)?,
+                c.b.argmax(table, 1, false)?,
+            ];
             Ok([&[normed, added][..], &sums, &orders].concat())
         });
     }

@@ -11,7 +11,8 @@ use super::{build, configurations};
 fn arguments() -> Vec<f32> {
     let everywhere = (0..=u32::MAX).step_by(65_521).map(f32::from_bits);
     let near = (-60_000..60_000).flat_map(|k| [k as f32 * 7.3e-5, k as f32 * 1.79e-3]);
-    let special = [0.0, 1.0, f32::INFINITY, f32::MAX, f32::MIN_POSITIVE, 1e-45, 88.72, 88.73, 103.9];
+    let special =
+        [0.0, 1.0, f32::INFINITY, f32::MAX, f32::MIN_POSITIVE, 1e-45, 88.72, 88.73, 103.9];
     everywhere.chain(near).chain(special.into_iter().flat_map(|x| [x, -x])).collect()
 }
 
@@ -22,7 +23,8 @@ fn ulps(got: f32, exact: f64) -> f64 {
         return if same { 0.0 } else { f64::INFINITY };
     }
     let unit = f64::from(nearest.abs()) - f64::from(nearest.abs().next_down());
-    let unit = unit.max(f64::from(nearest.abs().next_up().min(f32::MAX)) - f64::from(nearest.abs()));
+    let unit =
+        unit.max(f64::from(nearest.abs().next_up().min(f32::MAX)) - f64::from(nearest.abs()));
     if got.is_nan() { f64::INFINITY } else { (f64::from(got) - exact).abs() / unit }
 }
 
@@ -40,10 +42,14 @@ fn each_function_keeps_its_bound() {
         let ((single, inputs), (double, _)) = (graph(DType::F32), graph(DType::F64));
         let exact: Vec<f64> = interpret(&double, &inputs).unwrap()[0].to_vec().unwrap();
         for options in configurations() {
-            let got: Vec<f32> = compile(&single, &options).unwrap().call(&inputs).unwrap()[0].to_vec().unwrap();
+            let got: Vec<f32> =
+                compile(&single, &options).unwrap().call(&inputs).unwrap()[0].to_vec().unwrap();
             let errors = got.iter().zip(&exact).map(|(&got, &exact)| ulps(got, exact));
             let (error, at) = errors.zip(&arguments).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
-            assert!(error <= math.max_ulps(), "{math:?}({at:e}) is {error} ULPs off with {options:?}");
+            assert!(
+                error <= math.max_ulps(),
+                "{math:?}({at:e}) is {error} ULPs off with {options:?}"
+            );
         }
     }
 }

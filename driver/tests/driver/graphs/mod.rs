@@ -7,7 +7,7 @@ mod math;
 mod products;
 
 use tensorkiln_driver::runtime::{Settings, host_supports};
-use tensorkiln_driver::{Backend, Options, compile, explain};
+use tensorkiln_driver::{Backend, Options, compile};
 use tensorkiln_ir::graph::interpret;
 use tensorkiln_ir::{Array, DType, Dim, Graph, Isa, Result, Scalar, TensorType, Value};
 use tensorkiln_ops::Builder;
@@ -15,7 +15,8 @@ use tensorkiln_ops::Builder;
 /// Each distinct way in which this machine can run a graph.
 pub fn configurations() -> Vec<Options> {
     let on = |threads, fenced| Settings { threads, fenced, ..Settings::default() };
-    let mut all = vec![Options { wide_routines: true, settings: on(2, false), ..Options::default() }];
+    let mut all =
+        vec![Options { wide_routines: true, settings: on(2, false), ..Options::default() }];
     let oldest = [Isa::Sse2, Isa::Neon].into_iter().find(|&isa| host_supports(isa));
     all.push(Options { max_isa: oldest, settings: on(1, true), ..Options::default() });
     if host_supports(Isa::Avx512) {
@@ -34,7 +35,9 @@ pub fn noise(dtype: DType, shape: &[usize], seed: u64) -> Array {
         bits = (bits ^ (bits >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40;
         match dtype {
             DType::Bool => Scalar::from_i64(dtype, (bits & 1) as i64),
-            _ if dtype.is_float() => Scalar::from_f64(dtype, bits as f64 / f64::from(1 << 23) - 1.0),
+            _ if dtype.is_float() => {
+                Scalar::from_f64(dtype, bits as f64 / f64::from(1 << 23) - 1.0)
+            }
             _ => Scalar::from_i64(dtype, (bits & 255) as i64 - 128),
         }
     })
@@ -44,6 +47,7 @@ pub fn noise(dtype: DType, shape: &[usize], seed: u64) -> Array {
 pub struct Case {
     pub b: Builder,
     inputs: Vec<Array>,
+    weights: u64,
     symbolic: bool,
 }
 
@@ -68,12 +72,16 @@ impl Case {
     }
 
     pub fn weights(&mut self, dtype: DType, shape: &[usize]) -> Result<Value> {
-        self.b.constant(noise(dtype, shape, 100 + self.b.graph().nodes().len() as u64))
+        self.weights += 1;
+        self.b.constant(noise(dtype, shape, 100 + self.weights))
     }
 }
 
-pub fn build(symbolic: bool, body: &dyn Fn(&mut Case) -> Result<Vec<Value>>) -> (Graph, Vec<Array>) {
-    let mut case = Case { b: Builder::new(), inputs: Vec::new(), symbolic };
+pub fn build(
+    symbolic: bool,
+    body: &dyn Fn(&mut Case) -> Result<Vec<Value>>,
+) -> (Graph, Vec<Array>) {
+    let mut case = Case { b: Builder::new(), inputs: Vec::new(), weights: 0, symbolic };
     for (position, value) in body(&mut case).unwrap().into_iter().enumerate() {
         case.b.output(&format!("y{position}"), value);
     }
@@ -87,7 +95,8 @@ pub fn assert_close(got: &[Array], want: &[Array], context: &str) {
         assert_eq!(got.ty(), want.ty(), "output {output} of {context}");
         let finite = want.iter().map(|x| x.to_f64().abs()).filter(|x| x.is_finite());
         let precision = if want.dtype().is_half() { 1e-2 } else { 1e-5 };
-        let tolerance = if want.dtype().is_float() { precision * finite.fold(1.0, f64::max) } else { -1.0 };
+        let tolerance =
+            if want.dtype().is_float() { precision * finite.fold(1.0, f64::max) } else { -1.0 };
         for (at, (x, y)) in got.iter().zip(want.iter()).enumerate() {
             let (a, b) = (x.to_f64(), y.to_f64());
             let close = x == y || (a - b).abs() <= tolerance || (a.is_nan() && b.is_nan());
@@ -102,10 +111,13 @@ pub fn check(body: impl Fn(&mut Case) -> Result<Vec<Value>>) {
     let want = interpret(&graph, &inputs).unwrap();
     for graph in [graph, build(true, &body).0] {
         for options in configurations() {
-            let (_, kernels) = explain(&graph, &options).unwrap();
-            let context = format!("{:?} up to {:?}\n{graph}{kernels}", options.backend, options.max_isa);
+            let context = format!("{:?} up to {:?}\n{graph}", options.backend, options.max_isa);
             let got = compile(&graph, &options).and_then(|compiled| compiled.call(&inputs));
-            assert_close(&got.unwrap_or_else(|error| panic!("{error}: {context}")), &want, &context);
+            assert_close(
+                &got.unwrap_or_else(|error| panic!("{error}: {context}")),
+                &want,
+                &context,
+            );
         }
     }
 }

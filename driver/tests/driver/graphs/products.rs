@@ -5,8 +5,18 @@ use tensorkiln_ops::Sliding;
 
 use super::check;
 
-const SHAPES: [[usize; 3]; 10] =
-    [[1, 48, 64], [1, 5, 131], [0, 4, 8], [3, 0, 9], [2, 7, 3], [7, 9, 17], [8, 1, 24], [13, 400, 40], [150, 6, 33], [11, 20, 290]];
+const SHAPES: [[usize; 3]; 10] = [
+    [1, 48, 64],
+    [1, 5, 131],
+    [0, 4, 8],
+    [3, 0, 9],
+    [2, 7, 3],
+    [7, 9, 17],
+    [8, 1, 24],
+    [13, 400, 40],
+    [150, 6, 33],
+    [11, 20, 290],
+];
 
 #[test]
 fn weights_with_bias_and_activation() {
@@ -37,7 +47,11 @@ fn bytes_multiply_exactly() {
     let types = [(DType::U8, DType::I8), (DType::I8, DType::I8), (DType::U8, DType::U8)];
     for ([m, k, n], (left, right)) in SHAPES.into_iter().zip(types.into_iter().cycle()) {
         check(|c| {
-            let (x, weights, given) = (c.input(left, &[m, k], 1)?, c.weights(right, &[k, n])?, c.input(right, &[k, n], 0)?);
+            let (x, weights, given) = (
+                c.input(left, &[m, k], 1)?,
+                c.weights(right, &[k, n])?,
+                c.input(right, &[k, n], 0)?,
+            );
             Ok(vec![c.b.matmul_as(x, weights, DType::I32)?, c.b.matmul_as(x, given, DType::I32)?])
         });
     }
@@ -53,7 +67,8 @@ fn attention_with_split_heads_and_a_mask() {
             };
             let (queries, keys, values) = (heads()?, heads()?, heads()?);
             let keys = c.b.transpose(keys, 2, 3)?;
-            let (scores, mask) = (c.b.matmul(queries, keys)?, c.input(DType::Bool, &[tokens, tokens], 2)?);
+            let (scores, mask) =
+                (c.b.matmul(queries, keys)?, c.input(DType::Bool, &[tokens, tokens], 2)?);
             let masked = c.b.select(mask, scores, -1e9)?;
             let weights = c.b.softmax(masked, 3)?;
             let mixed = c.b.matmul(weights, values)?;
@@ -83,13 +98,18 @@ fn convolutions_of_every_schedule() {
             let x = match image {
                 [height, _] => {
                     let open = c.input(DType::F32, &[2, *height], 2)?;
-                    let shape = [c.b.size(open, 0)?, inputs.into(), c.b.size(open, 1)?, image[1].into()];
+                    let shape =
+                        [c.b.size(open, 0)?, inputs.into(), c.b.size(open, 1)?, image[1].into()];
                     c.b.coerce(x, &shape)?
                 }
                 _ => x,
             };
-            let filter = c.weights(DType::F32, &[vec![outputs, inputs / groups], vec![taps; image.len()]].concat())?;
-            let sliding = Sliding { stride, dilation, padding: (padding.into(), Dim::from(padding / 2)) };
+            let filter = c.weights(
+                DType::F32,
+                &[vec![outputs, inputs / groups], vec![taps; image.len()]].concat(),
+            )?;
+            let sliding =
+                Sliding { stride, dilation, padding: (padding.into(), Dim::from(padding / 2)) };
             let result = c.b.conv(x, filter, &vec![sliding; image.len()], groups)?;
             Ok(vec![c.b.relu(result)?])
         });
@@ -99,7 +119,8 @@ fn convolutions_of_every_schedule() {
 #[test]
 fn a_convolution_of_bytes_is_exact() {
     check(|c| {
-        let (x, filter) = (c.input(DType::U8, &[1, 5, 8, 9], 1)?, c.weights(DType::I8, &[12, 5, 3, 3])?);
+        let (x, filter) =
+            (c.input(DType::U8, &[1, 5, 8, 9], 1)?, c.weights(DType::I8, &[12, 5, 3, 3])?);
         let sliding = Sliding { padding: (Dim::ONE, Dim::ONE), ..Sliding::default() };
         Ok(vec![c.b.conv_as(x, filter, &[sliding.clone(), sliding], 1, DType::I32)?])
     });
