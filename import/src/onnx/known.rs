@@ -2,9 +2,9 @@
 //! sizes, late ones if need be, where it decides only how long an axis is.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensorkiln_ir::graph::evaluate;
+use tensorkiln_ir::graph::{Port, evaluate};
 use tensorkiln_ir::limits::{MAX_FOLDING_WORK, MAX_SEQUENCE};
-use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, Op, Result, Value, bail, ensure};
+use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, Graph, Op, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
 use super::formula::of;
@@ -20,18 +20,10 @@ pub fn constant(b: &Builder, x: Value) -> Result<Array> {
     if let Some(shape) = b.ty(x).fixed_shape().filter(|shape| shape.contains(&0)) {
         return Array::new(b.dtype(x), shape, Bytes::from_owner([]));
     }
-    let (mut sources, mut pending) = (FxHashSet::default(), vec![x]);
-    while let Some(value) = pending.pop() {
-        if sources.insert(value) {
-            pending.extend(&graph[value].operands);
-        }
-    }
-    let inputs = graph.inputs.iter().filter(|port| sources.contains(&port.value));
-    if let Some(port) = inputs.min_by_key(|port| graph.dtype(port.value).is_float()) {
+    let sources = sources(graph, vec![x]);
+    if let Some(port) = inputs(graph, &sources).min_by_key(|port| is_data(graph, port)) {
         return Err(Error::NeedsValue(port.name.clone()));
     }
-    let mut sources: Vec<Value> = sources.into_iter().collect();
-    sources.sort_unstable();
     let (mut arrays, mut work) = (FxHashMap::default(), 0usize);
     for value in sources {
         let node = &graph[value];
@@ -41,7 +33,7 @@ pub fn constant(b: &Builder, x: Value) -> Result<Array> {
             size.clone()
         });
         if let Some(size) = sizes.iter().find(|size| size.as_const().is_none()) {
-            return Err(needs_size("a value that decides a rank or an axis", size));
+            return Err(needs_size(b, "a value that decides a rank or an axis", size));
         }
         let varies = matches!(node.op, Op::Input(..)) || node.op.results().is_some();
         ensure!(!varies, "a rank or an axis depends on a loop, a branch or a call");
@@ -57,36 +49,60 @@ pub fn constant(b: &Builder, x: Value) -> Result<Array> {
     Ok(arrays[&x].clone())
 }
 
+/// `values` and all that they are computed from, in order.
+fn sources(graph: &Graph, mut values: Vec<Value>) -> Vec<Value> {
+    let mut found = FxHashSet::default();
+    while let Some(value) = values.pop() {
+        if found.insert(value) {
+            values.extend(&graph[value].operands);
+        }
+    }
+    let mut found: Vec<Value> = found.into_iter().collect();
+    found.sort_unstable();
+    found
+}
+
+fn inputs<'a>(graph: &'a Graph, sources: &[Value]) -> impl Iterator<Item = &'a Port> {
+    graph.inputs.iter().filter(|port| sources.binary_search(&port.value).is_ok())
+}
+
+/// Whether an input looks like data, and not like a shape or a setting.
+fn is_data(graph: &Graph, input: &Port) -> bool {
+    graph.dtype(input.value).is_float() || graph.shape(input.value).len() > 1
+}
+
 /// The error for `what`, which cannot be known while `size` is not a number.
-pub fn needs_size(what: &str, size: &Dim) -> Error {
+pub fn needs_size(b: &Builder, what: &str, size: &Dim) -> Error {
     if size.is_late() {
-        return Error::new(format!("{what} depends on a size that only the data decides"));
+        let (graph, symbols) = (b.graph(), size.symbols());
+        let defines =
+            |&x: &Value| matches!(&graph[x].op, Op::DefineSize(own) if symbols.contains(own));
+        let sources = sources(graph, graph.values().filter(defines).collect());
+        return match inputs(graph, &sources).max_by_key(|port| is_data(graph, port)) {
+            Some(port) if !is_data(graph, port) => Error::NeedsValue(port.name.clone()),
+            _ => Error::new(format!("{what} depends on a size that only the data decides")),
+        };
     }
     let names: Vec<String> = size.symbols().iter().map(|s| format!("{:?}", s.name())).collect();
     Error::new(format!("{what} depends on the size {}: bind it to a number", names.join(" and ")))
 }
 
 /// A size that must be a number, and not a huge one, since `what` is made for each element.
-pub fn fixed(what: &str, size: &Dim) -> Result<usize> {
-    let number = size.as_usize().ok_or_else(|| needs_size(what, size))?;
+pub fn fixed(b: &Builder, what: &str, size: &Dim) -> Result<usize> {
+    let number = size.as_usize().ok_or_else(|| needs_size(b, what, size))?;
     ensure!(number <= MAX_SEQUENCE, "{what} is {number}, past the limit of {MAX_SEQUENCE}");
     Ok(number)
 }
 
 pub fn ints(b: &Builder, x: Value) -> Result<Vec<i64>> {
     ensure!(!b.dtype(x).is_float(), "integers are needed, not {}", b.ty(x));
-    fixed("the length of a list", &b.ty(x).count())?;
+    fixed(b, "the length of a list", &b.ty(x).count())?;
     Ok(constant(b, x)?.iter().map(|n| n.to_i128().min(i64::MAX.into()) as i64).collect())
 }
 
 pub fn int(b: &Builder, x: Value) -> Result<i64> {
     let [number] = ints(b, x)?[..] else { bail!("one integer is needed, not {}", b.ty(x)) };
     Ok(number)
-}
-
-pub fn floats(b: &Builder, x: Value) -> Result<Vec<f64>> {
-    fixed("the length of a list", &b.ty(x).count())?;
-    Ok(constant(b, x)?.iter().map(|number| number.to_f64()).collect())
 }
 
 /// The size that a tensor of one integer holds, if that follows from shapes.
@@ -97,7 +113,7 @@ pub fn as_size(b: &Builder, x: Value) -> Option<Dim> {
 /// Each element of a short vector as a scalar. It is taken from as far back as it can be traced,
 /// so the known part of a shape stays known, and one number is one late size wherever it is used.
 pub fn elements(b: &mut Builder, x: Value) -> Result<Vec<Value>> {
-    let count = fixed("the length of a list", &b.ty(x).count())?;
+    let count = fixed(b, "the length of a list", &b.ty(x).count())?;
     let element = |at| {
         let steps = std::iter::successors(Some((x, at)), |&(x, at)| source(b, x, at));
         let (from, at) = steps.take(16).last().unwrap_or((x, at));

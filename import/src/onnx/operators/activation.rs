@@ -103,18 +103,25 @@ fn hardmax(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
     of(best).eq(positions).cast(b.dtype(x)).build(b)
 }
 
-/// Before opset 13, a row was all axes from `axis` on, and that was 1 by default.
-fn along_rows(
+type RowFunction = fn(&mut Builder, Value, usize) -> Result<Value>;
+
+fn along_rows(b: &mut Builder, node: &Node, function: RowFunction) -> Result<Value> {
+    let axis = node.int("axis", if node.opset >= 13 { -1 } else { 1 })?;
+    rows(b, node.input(0)?, axis, node.opset, function)
+}
+
+/// `function` along an axis. Before opset 13, a row was all axes from that one on.
+pub(super) fn rows(
     b: &mut Builder,
-    node: &Node,
-    function: fn(&mut Builder, Value, usize) -> Result<Value>,
+    x: Value,
+    axis: i64,
+    opset: i64,
+    function: RowFunction,
 ) -> Result<Value> {
-    let x = node.input(0)?;
-    if node.opset >= 13 {
-        let axis = node.axis(b, x, -1)?;
+    let (shape, axis) = (b.shape(x), b.axis(x, axis)?);
+    if opset >= 13 {
         return function(b, x, axis);
     }
-    let (shape, axis) = (b.shape(x), node.axis(b, x, 1)?);
     let rows = b.reshape(x, &[&shape[..axis], &[Dim::product(&shape[axis..])]].concat())?;
     let result = function(b, rows, axis)?;
     b.reshape(result, &shape)

@@ -44,7 +44,7 @@ fn branch<'m>(
     {
         let what = format!("whether the result is {x} or {y}");
         return Err(match (size, known::constant(b, condition)) {
-            (Some(size), _) => known::needs_size(&what, &size),
+            (Some(size), _) => known::needs_size(b, &what, &size),
             (None, Err(error)) => error,
             (None, Ok(_)) => Error::new(format!("{what} cannot be decided at load")),
         });
@@ -114,7 +114,7 @@ fn unroll(
     step: &mut dyn FnMut(&mut Builder, &Dim, Vec<Item>) -> Result<ItemPass>,
 ) -> Result<Vec<Item>> {
     let what = "the number of passes of a loop that carries a sequence";
-    let limit = limit.map(|limit| known::fixed(what, &limit)).transpose()?;
+    let limit = limit.map(|limit| known::fixed(b, what, &limit)).transpose()?;
     let mut columns = vec![Vec::new(); stacks];
     for at in 0..limit.unwrap_or(usize::MAX) {
         if again.map(|again| known::int(b, again)).transpose()? == Some(0) {

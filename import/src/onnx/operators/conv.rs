@@ -175,8 +175,9 @@ fn causal(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
         Some(past) => b.coerce_axis(past, 2, &history).and_then(|past| b.concat(&[past, x], 2))?,
         None => b.pad(x, 2, &history, &Dim::ZERO, 0.0)?,
     };
-    let groups =
-        channels.as_usize().ok_or_else(|| known::needs_size("the number of groups", &channels))?;
+    let groups = channels
+        .as_usize()
+        .ok_or_else(|| known::needs_size(b, "the number of groups", &channels))?;
     let sums = b.conv_as(whole, filter, &[axis], groups.max(1), accumulator(b.dtype(x)))?;
     let mut result = with_bias(b, sums, node.optional(2)?)?;
     if node.choice("activation", &["none", "silu", "swish"])? != "none" {

@@ -34,7 +34,7 @@ fn einsum(b: &mut Builder, node: &Node) -> Result<Value> {
     let equation = node.text("equation")?.ok_or_else(|| missing("equation"))?.replace(' ', "");
     let (left, right) = equation.split_once("->").map_or((&*equation, None), |(l, r)| (l, Some(r)));
     let (inputs, mut terms, mut elided) = (node.inputs()?, Vec::new(), 0);
-    known::fixed("the number of operands", &inputs.len().into())?;
+    known::fixed(b, "the number of operands", &inputs.len().into())?;
     ensure!(
         left.split(',').count() == inputs.len(),
         "{equation:?} does not have {} terms",

@@ -65,7 +65,7 @@ fn gather_elements(b: &mut Builder, node: &Node) -> Result<Value> {
 /// The tuples along the last axis of `indices`, as one tensor for each of their places.
 fn coordinates(b: &mut Builder, indices: Value) -> Result<Vec<Value>> {
     let last = b.axis(indices, -1)?;
-    let count = known::fixed("the length of an index", &b.size(indices, last)?)?;
+    let count = known::fixed(b, "the length of an index", &b.size(indices, last)?)?;
     (0..count).map(|place| select(b, indices, last, place)).collect()
 }
 

@@ -3,7 +3,17 @@
 //! Every operator is a composition of the graph's primitives. Its function handles all opsets.
 
 mod activation;
+mod attention;
 mod control;
+mod detection;
+mod microsoft;
+mod packing;
+mod recurrent;
+mod resize;
+mod sampling;
+mod signal;
+mod text;
+
 mod conv;
 mod einsum;
 mod elementwise;
@@ -38,21 +48,33 @@ pub const NEWEST_OPSET: i64 = 29;
 /// Each family's domain and rows.
 const FAMILIES: &[(&str, &[Operator])] = &[
     ("", activation::OPERATORS),
+    ("", attention::OPERATORS),
     ("", control::OPERATORS),
     ("", conv::OPERATORS),
+    ("", detection::OPERATORS),
     ("", einsum::OPERATORS),
     ("", elementwise::OPERATORS),
     ("", generate::OPERATORS),
     ("", indexing::OPERATORS),
     ("", loss::OPERATORS),
     ("", normalize::OPERATORS),
+    ("", packing::OPERATORS),
     ("", pool::OPERATORS),
     ("", product::OPERATORS),
     ("", quantize::OPERATORS),
+    ("", recurrent::OPERATORS),
     ("", reduce::OPERATORS),
+    ("", resize::OPERATORS),
+    ("", sampling::OPERATORS),
     ("", sequence::OPERATORS),
     ("", shape::OPERATORS),
+    ("", signal::OPERATORS),
     ("", slicing::OPERATORS),
+    ("", text::OPERATORS),
+    ("ai.onnx.preview", attention::PREVIEW_OPERATORS),
+    ("com.microsoft", microsoft::attention::OPERATORS),
+    ("com.microsoft", microsoft::fused::OPERATORS),
+    ("com.microsoft", microsoft::quantized::OPERATORS),
 ];
 
 type One = fn(&mut Builder, &Node) -> Result<Value>;
@@ -71,7 +93,7 @@ pub enum Convert {
     Nested(Nested),
 }
 
-struct Operator {
+pub struct Operator {
     name: &'static str,
     convert: Convert,
     /// What a user should know, for the table in the docs.

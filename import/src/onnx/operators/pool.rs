@@ -73,7 +73,7 @@ impl Pool {
     }
 }
 
-fn average(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
+pub(super) fn average(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let (pool, counts_padding) = (Pool::of(b, node, x)?, node.flag("count_include_pad", false)?);
     let (dtype, mut counts) = (b.dtype(x), b.scalar(b.dtype(x), 1.0)?);
     for (at, size) in spatial_shape(b, x)?.into_iter().enumerate() {

@@ -1,5 +1,6 @@
 //! Sequences of a known length, and optionals. Both exist only at import, as lists of tensors.
 
+use tensorkiln_ir::limits::MAX_SEQUENCE;
 use tensorkiln_ir::{DType, Dim, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
@@ -29,7 +30,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn sequence(elements: Vec<Value>) -> Result<Item> {
-    known::fixed("the length of a sequence", &elements.len().into())?;
+    ensure!(elements.len() <= MAX_SEQUENCE, "a sequence is past the limit of {MAX_SEQUENCE}");
     Ok(Item::Sequence(elements.into()))
 }
 
@@ -91,7 +92,7 @@ fn split(b: &mut Builder, node: &Node) -> Result<Item> {
         _ => {
             let each = split.map_or(Ok(1), |size| known::int(b, size))?;
             ensure!(each > 0, "a piece cannot have the size {each}");
-            let count = known::fixed("the length of a sequence", &extent.ceil_div(each))?;
+            let count = known::fixed(b, "the length of a sequence", &extent.ceil_div(each))?;
             (0..count).map(|at| (&extent - Dim::from(at) * each).minimum(each)).collect()
         }
     };

@@ -101,7 +101,7 @@ fn squeeze(b: &mut Builder, node: &Node) -> Result<Value> {
         Some(axes) => distinct_axes(&axes, shape.len())?,
         None => {
             if let Some(size) = shape.iter().find(|s| **s != 1 && !s.differs_from(&Dim::ONE)) {
-                return Err(known::needs_size("the rank of a Squeeze without axes", size));
+                return Err(known::needs_size(b, "the rank of a Squeeze without axes", size));
             }
             (0..shape.len()).filter(|&axis| shape[axis] == 1).collect()
         }

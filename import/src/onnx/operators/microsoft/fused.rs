@@ -1,0 +1,116 @@
+//! Activations, norms and products with their neighbours fused in.
+
+use tensorkiln_ir::{DType, Result, Value};
+use tensorkiln_ops::Builder;
+
+use super::only;
+use crate::onnx::formula::of;
+use crate::onnx::node::{Node, shape_of};
+use crate::onnx::operators::indexing::zeros;
+use crate::onnx::operators::normalize::{affine, normalized};
+use crate::onnx::operators::product::{gemm, transposed};
+use crate::onnx::operators::recurrent::Activation;
+use crate::onnx::operators::{Operator, as_float, conv, many, one, widen};
+
+pub const OPERATORS: &[Operator] = &[
+    one("BiasGelu", |b, n| biased(b, n, Builder::gelu)),
+    many("EmbedLayerNormalization", embed_norm),
+    one("FastGelu", |b, n| biased(b, n, Builder::gelu_tanh)),
+    one("FusedConv", fused_conv),
+    one("FusedGemm", fused_gemm),
+    one("FusedMatMul", fused_matmul),
+    one("Gelu", |b, n| b.gelu(n.input(0)?)),
+    one("QuickGelu", |b, n| {
+        as_float(b, n, |b, x| (of(x) * (of(x) * n.float("alpha", 1.702)?).sigmoid()).build(b))
+    }),
+    many("SkipLayerNormalization", |b, n| skip_norm(b, n, true)),
+    many("SkipSimplifiedLayerNormalization", |b, n| skip_norm(b, n, false)),
+];
+
+/// `x` plus an optional input, in the type of `x`.
+pub(super) fn plus(b: &mut Builder, x: Value, term: Option<Value>) -> Result<Value> {
+    term.map_or(Ok(x), |term| (of(x) + of(term).cast(b.dtype(x))).build(b))
+}
+
+fn biased(
+    b: &mut Builder,
+    node: &Node,
+    function: fn(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
+    as_float(b, node, |b, x| plus(b, x, node.optional(1)?).and_then(|x| function(b, x)))
+}
+
+fn skip_norm(b: &mut Builder, node: &Node, centred: bool) -> Result<Vec<Value>> {
+    only(node, if centred { 5 } else { 4 }, &["epsilon"])?;
+    let (x, dtype) = (widen(b, node.input(0)?)?, b.dtype(node.input(0)?));
+    let (shift, bias) =
+        if centred { (node.optional(3)?, node.optional(4)?) } else { (None, node.optional(3)?) };
+    let sum = plus(b, x, bias).and_then(|x| plus(b, x, Some(node.input(1)?)))?;
+    let [unit, mean, inverse] =
+        normalized(b, sum, &[b.axis(sum, -1)?], node.float("epsilon", 1e-12)?, centred)?;
+    let result = affine(b, unit, node.input(2)?, shift)?;
+    Ok(vec![
+        b.cast(result, dtype)?,
+        b.cast(mean, DType::F32)?,
+        b.cast(inverse, DType::F32)?,
+        b.cast(sum, dtype)?,
+    ])
+}
+
+fn embed_norm(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
+    only(node, 9, &["epsilon", "mask_index_type"])?;
+    let (words, dtype) = (node.input(0)?, b.dtype(node.input(2)?));
+    let [batch, length] = shape_of(b, words)?;
+    let places = match node.optional(8)? {
+        Some(places) => b.gather(node.input(3)?, &[places])?,
+        None => b.narrow(node.input(3)?, 0, 0, length)?,
+    };
+    let segments =
+        node.optional(1)?.map(|segments| b.gather(node.input(4)?, &[segments])).transpose()?;
+    let sum = b.gather(node.input(2)?, &[words]).and_then(|words| widen(b, words))?;
+    let sum = plus(b, sum, Some(places)).and_then(|sum| plus(b, sum, segments))?;
+    let unit = b.layer_norm(sum, &[2], node.float("epsilon", 1e-12)?)?;
+    let result = affine(b, unit, node.input(5)?, node.optional(6)?)?;
+    let lengths = match node.optional(7)? {
+        Some(mask) => {
+            of(mask).eq(1).cast(DType::I32).build(b).and_then(|ones| b.sum(ones, &[1], false))?
+        }
+        None => zeros(b, DType::I32, &[batch])?,
+    };
+    Ok(vec![b.cast(result, dtype)?, lengths, b.cast(sum, dtype)?])
+}
+
+fn activate(b: &mut Builder, node: &Node, x: Value, parameters: [Option<f64>; 2]) -> Result<Value> {
+    match node.text("activation")? {
+        Some(name) => Activation::new(name, |which| parameters[which]).apply(b, x),
+        None => Ok(x),
+    }
+}
+
+fn fused_conv(b: &mut Builder, node: &Node) -> Result<Value> {
+    let sums = conv::conv(b, node).and_then(|sums| plus(b, sums, node.optional(3)?))?;
+    let parameters = node.floats("activation_params")?.unwrap_or_default();
+    activate(b, node, sums, [0, 1].map(|at| parameters.get(at).map(|&x| x.into())))
+}
+
+fn fused_gemm(b: &mut Builder, node: &Node) -> Result<Value> {
+    let parameters =
+        [node.optional_float("activation_alpha")?, node.optional_float("activation_beta")?];
+    gemm(b, node).and_then(|sums| activate(b, node, sums, parameters))
+}
+
+fn fused_matmul(b: &mut Builder, node: &Node) -> Result<Value> {
+    let mut operand = |at, side: &str| {
+        let mut x = node.input(at)?;
+        if node.flag(&format!("transBatch{side}"), false)? {
+            x = b.move_axis(x, 0, b.axis(x, -2)?)?;
+        }
+        transposed(b, x, node.flag(&format!("trans{side}"), false)?)
+    };
+    let (x, y) = (operand(0, "A")?, operand(1, "B")?);
+    let product = b.matmul(x, y)?;
+    match node.float("alpha", 1.0)? {
+        1.0 => Ok(product),
+        alpha => b.mul(product, alpha),
+    }
+}

@@ -1,0 +1,127 @@
+//! The operators that ONNX Runtime's quantizers write.
+
+use tensorkiln_ir::graph::Binary;
+use tensorkiln_ir::{Array, DType, Dim, Result, Value, ensure};
+use tensorkiln_ops::Builder;
+
+use super::fused::plus;
+use super::only;
+use crate::onnx::formula::{Formula, of};
+use crate::onnx::node::Node;
+use crate::onnx::operators::product::transposed;
+use crate::onnx::operators::quantize::{
+    self, Quantized, integer_matmul, quantize_by_range, requantize, scaled_matmul,
+};
+use crate::onnx::operators::{Operator, activation, item, one, pool, widen};
+
+pub const OPERATORS: &[Operator] = &[
+    item("DequantizeLinear", quantize::dequantize),
+    one("DynamicQuantizeMatMul", dynamic_matmul),
+    one("MatMulIntegerToFloat", |b, n| {
+        let (x, y) = (Quantized::new(b, n, [0, 2, 4])?, Quantized::new(b, n, [1, 3, 5])?);
+        let product = scaled_matmul(b, &x, &y)?.build(b)?;
+        plus(b, product, n.optional(6)?).and_then(|sum| b.cast(sum, b.dtype(x.scale)))
+    }),
+    one("MatMulNBits", matmul_bits)
+        .note("2, 4 or 8 bits. The weights are widened to floats at load"),
+    one("QGemm", gemm),
+    one("QLinearAdd", |b, n| binary(b, n, Binary::Add)),
+    one("QLinearAveragePool", |b, n| unary(b, n, pool::average)).note("Channels first"),
+    one("QLinearConcat", concat),
+    one("QLinearGlobalAveragePool", |b, n| {
+        unary(b, n, |b, _, x| b.mean(x, &(2..b.rank(x)).collect::<Vec<_>>(), true))
+    })
+    .note("Channels first"),
+    one("QLinearLeakyRelu", |b, n| unary(b, n, |b, n, x| b.leaky_relu(x, n.float("alpha", 0.01)?))),
+    one("QLinearMul", |b, n| binary(b, n, Binary::Mul)),
+    one("QLinearSigmoid", |b, n| unary(b, n, |b, _, x| b.sigmoid(x))),
+    one("QLinearSoftmax", |b, n| {
+        unary(b, n, |b, n, x| {
+            activation::rows(b, x, n.int("axis", -1)?, n.required_int("opset")?, Builder::softmax)
+        })
+    }),
+    one("QuantizeLinear", quantize::quantize),
+];
+
+/// The floats that the inputs (values, scale, zero point) from `first` on stand for.
+fn floats(b: &mut Builder, node: &Node, first: usize) -> Result<Value> {
+    Quantized::new(b, node, [first, first + 1, first + 2])?.floats(b).build(b)
+}
+
+fn unary(
+    b: &mut Builder,
+    node: &Node,
+    work: fn(&mut Builder, &Node, Value) -> Result<Value>,
+) -> Result<Value> {
+    ensure!(!node.flag("channels_last", false)?, "channels_last is not supported");
+    let result = floats(b, node, 0).and_then(|x| work(b, node, x))?;
+    requantize(b, node, of(result), 3)
+}
+
+fn binary(b: &mut Builder, node: &Node, function: Binary) -> Result<Value> {
+    let (x, y) = (floats(b, node, 0)?, floats(b, node, 3)?);
+    let result = b.binary(function, x, y)?;
+    requantize(b, node, of(result), 6)
+}
+
+fn concat(b: &mut Builder, node: &Node) -> Result<Value> {
+    let parts = (2..node.items.len().max(3)).step_by(3).map(|first| floats(b, node, first));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    let whole = b.concat(&parts, node.axis(b, parts[0], 0)?)?;
+    requantize(b, node, of(whole), 0)
+}
+
+fn dynamic_matmul(b: &mut Builder, node: &Node) -> Result<Value> {
+    let [values, scale, zero] = quantize_by_range(b, node.input(0)?)?;
+    let (x, y) = (
+        Quantized { values, scale, zero: Some(zero), axis: None },
+        Quantized::new(b, node, [1, 2, 3])?,
+    );
+    let product = scaled_matmul(b, &x, &y)?.build(b)?;
+    plus(b, product, node.optional(4)?)
+}
+
+fn gemm(b: &mut Builder, node: &Node) -> Result<Value> {
+    let (mut x, mut y) = (Quantized::new(b, node, [0, 1, 2])?, Quantized::new(b, node, [3, 4, 5])?);
+    x.values = transposed(b, x.values, node.flag("transA", false)?)?;
+    y.values = transposed(b, y.values, node.flag("transB", false)?)?;
+    let sums = integer_matmul(b, &x, &y).and_then(|sums| plus(b, sums, node.optional(6)?))?;
+    let result = of(sums).cast(DType::F32) * (of(x.scale) * y.scale * node.float("alpha", 1.0)?);
+    if node.optional(7)?.is_some() { requantize(b, node, result, 7) } else { result.build(b) }
+}
+
+/// The first `count` codes of `bits` bits in each of the `rows` of some bytes, lowest bits first.
+fn codes(b: &mut Builder, bytes: Value, bits: usize, rows: &Dim, count: &Dim) -> Result<Value> {
+    let length = (count * bits).ceil_div(8);
+    let bytes = b.reshape(bytes, &[rows.clone(), length.clone(), Dim::ONE])?;
+    let shifts = b.constant(Array::vector((0..8).step_by(bits).collect::<Vec<u8>>()))?;
+    let codes = ((of(bytes) >> shifts) & ((1usize << bits) - 1)).build(b)?;
+    b.reshape(codes, &[rows.clone(), length * (8 / bits)])
+        .and_then(|codes| b.narrow(codes, 1, 0, count))
+}
+
+fn matmul_bits(b: &mut Builder, node: &Node) -> Result<Value> {
+    only(node, 6, &["K", "N", "bits", "block_size", "accuracy_level"])?;
+    ensure!(node.optional(4)?.is_none(), "g_idx is not supported");
+    let (bits, block) = (node.count("bits", Some(4))?, node.count("block_size", None)?);
+    ensure!(matches!(bits, 2 | 4 | 8), "{bits} bits are not supported");
+    let (depth, columns) = (Dim::from(node.count("K", None)?), Dim::from(node.count("N", None)?));
+    let (x, blocks) = (widen(b, node.input(0)?)?, depth.ceil_div(block));
+    let per_block = |b: &mut Builder, all: Value, each: usize| -> Result<Formula> {
+        Ok(of(b.reshape(all, &[columns.clone(), blocks.clone(), each.into()])?).cast(b.dtype(x)))
+    };
+    let zero = match node.optional(3)? {
+        Some(zero) if b.dtype(zero).is_float() => per_block(b, zero, 1)?,
+        Some(zero) => {
+            codes(b, zero, bits, &columns, &blocks).and_then(|zero| per_block(b, zero, 1))?
+        }
+        None => of(1usize << (bits - 1)),
+    };
+    let stored = codes(b, node.input(1)?, bits, &columns, &(&blocks * block))?;
+    let weights =
+        ((per_block(b, stored, block)? - zero) * per_block(b, node.input(2)?, 1)?).build(b)?;
+    let weights = b.reshape(weights, &[columns.clone(), &blocks * block])?;
+    let weights = b.narrow(weights, 1, 0, depth).and_then(|weights| b.transpose(weights, 0, 1))?;
+    let sums = b.matmul(x, weights).and_then(|sums| plus(b, sums, node.optional(5)?))?;
+    b.cast(sums, b.dtype(node.input(0)?))
+}

@@ -1,0 +1,222 @@
+//! Fourier transforms, windows and the mel scale.
+//!
+//! A short transform is a matrix product, which runs at the processor's peak. A long one is split
+//! by its factors into short ones, as Cooley and Tukey did.
+
+use std::f64::consts::TAU;
+
+use tensorkiln_ir::graph::{Condition, Window};
+use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
+use tensorkiln_ops::Builder;
+
+use super::indexing::select;
+use super::{Operator, as_float, one};
+use crate::onnx::formula::{Formula, of};
+use crate::onnx::known;
+use crate::onnx::node::{Node, shape_of};
+
+const QUADRATIC: &str = "Quadratic in a length that is symbolic or prime";
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("BlackmanWindow", |b, n| window(b, n, [0.42, 0.5, 0.08])),
+    one("DFT", |b, n| as_float(b, n, |b, x| dft(b, n, x))).note(QUADRATIC),
+    one("HammingWindow", |b, n| match n.opset {
+        29.. => window(b, n, [n.float("alpha", 0.54)?, n.float("beta", 0.46)?, 0.0]),
+        _ => window(b, n, [25.0 / 46.0, 21.0 / 46.0, 0.0]),
+    }),
+    one("HannWindow", |b, n| window(b, n, [0.5, 0.5, 0.0])),
+    one("MelWeightMatrix", mel_weights),
+    one("STFT", |b, n| as_float(b, n, |b, x| stft(b, n, x))).note(QUADRATIC),
+];
+
+/// The longest transform that is one product: its two matrices then still fit a second-level cache.
+const DIRECT_LENGTH: i64 = 512;
+
+#[derive(Clone, Copy)]
+struct Complex {
+    real: Value,
+    /// `None` if it is 0.
+    imaginary: Option<Value>,
+}
+
+impl Complex {
+    /// From a last axis of one or two parts.
+    fn unpack(b: &mut Builder, x: Value) -> Result<Self> {
+        let last = b.axis(x, -1)?;
+        let imaginary = match known::fixed(b, "whether a signal is complex", &b.size(x, last)?)? {
+            1 => None,
+            2 => Some(select(b, x, last, 1)?),
+            _ => bail!("the last axis of {} must have 1 or 2 parts", b.ty(x)),
+        };
+        Ok(Self { real: select(b, x, last, 0)?, imaginary })
+    }
+
+    fn pack(self, b: &mut Builder) -> Result<Value> {
+        let parts: Vec<Value> = [self.real].into_iter().chain(self.imaginary).collect();
+        b.stack(&parts, b.rank(self.real))
+    }
+
+    fn map(
+        self,
+        b: &mut Builder,
+        mut change: impl FnMut(&mut Builder, Value) -> Result<Value>,
+    ) -> Result<Self> {
+        Ok(Self {
+            real: change(b, self.real)?,
+            imaginary: self.imaginary.map(|x| change(b, x)).transpose()?,
+        })
+    }
+
+    /// This times `cos + i sin`, by `product`.
+    fn times(
+        self,
+        b: &mut Builder,
+        [cos, sin]: [Value; 2],
+        product: fn(&mut Builder, Value, Value) -> Result<Value>,
+    ) -> Result<Self> {
+        let (mut real, mut imaginary) = (product(b, self.real, cos)?, product(b, self.real, sin)?);
+        if let Some(own) = self.imaginary {
+            real = (of(real) - product(b, own, sin)?).build(b)?;
+            imaginary = (of(imaginary) + product(b, own, cos)?).build(b)?;
+        }
+        Ok(Self { real, imaginary: Some(imaginary) })
+    }
+
+    /// The first `bins` of the transform of the last axis. `turn` is the angle of a whole period.
+    fn transform(self, b: &mut Builder, bins: &Dim, turn: f64) -> Result<Self> {
+        let (mut shape, dtype) = (b.shape(self.real), b.dtype(self.real));
+        let (length, last) = (shape.pop().unwrap_or_default(), shape.len());
+        let roots = |b: &mut Builder, grid: [Dim; 2]| {
+            let steps = of(b.iota_along(&grid, 0)?) * b.iota_along(&grid, 1)? % &length;
+            let angles = steps.cast(DType::F64) * turn / &length;
+            Ok::<_, Error>([angles.cos().cast(dtype).build(b)?, angles.sin().cast(dtype).build(b)?])
+        };
+        let long = length.as_const().filter(|&length| length > DIRECT_LENGTH);
+        let factor =
+            long.and_then(|n| (2..=n.isqrt().min(DIRECT_LENGTH)).rfind(|factor| n % factor == 0));
+        let Some(factor) = factor.map(Dim::from) else {
+            let matrices = roots(b, [length.clone(), bins.clone()])?;
+            return self.times(b, matrices, Builder::matmul);
+        };
+        let rest = length.floor_div(&factor);
+        let swap = |b: &mut Builder, x| b.transpose(x, last, last + 1);
+        let split = [&shape[..], &[factor.clone(), rest.clone()]].concat();
+        let columns = self.map(b, |b, x| b.reshape(x, &split).and_then(|x| swap(b, x)))?;
+        let twiddles = roots(b, [rest.clone(), factor.clone()])?;
+        let rows =
+            columns.transform(b, &factor, turn)?.times(b, twiddles, |b, x, y| b.mul(x, y))?;
+        rows.map(b, swap)?.transform(b, &rest, turn)?.map(b, |b, x| {
+            let x = swap(b, x).and_then(|x| {
+                b.reshape(x, &[&shape[..], std::slice::from_ref(&length)].concat())
+            })?;
+            b.narrow(x, last, 0, bins)
+        })
+    }
+
+    /// With the last axis cut, or padded with zeros, to `length`.
+    fn resized(self, b: &mut Builder, length: &Dim) -> Result<Self> {
+        let last = b.axis(self.real, -1)?;
+        let added = (length - b.size(self.real, last)?).maximum(0);
+        self.map(b, |b, x| {
+            b.pad(x, last, &Dim::ZERO, &added, 0.0).and_then(|x| b.narrow(x, last, 0, length))
+        })
+    }
+}
+
+fn dft(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
+    let axis = match node.optional(2)? {
+        Some(axis) => known::int(b, axis)?,
+        None => node.int("axis", if node.opset < 20 { 1 } else { -2 })?,
+    };
+    let axis = b.axis(x, axis)?;
+    ensure!(axis + 1 < b.rank(x), "the last axis holds the parts of each number, not a signal");
+    let (inverse, onesided) = (node.flag("inverse", false)?, node.flag("onesided", false)?);
+    let (size, last) = (b.size(x, axis)?, b.rank(x) - 2);
+    let length = match node.optional(1)? {
+        Some(length) => known::size(b, length, None)?,
+        None if inverse && onesided => (size - 1) * 2,
+        None => size,
+    };
+    let half = length.floor_div(2) + 1;
+    let mut signal = Complex::unpack(b, x)?.map(b, |b, x| b.move_axis(x, axis, last))?;
+    if inverse && onesided {
+        // Each bin that has a mirror image stands for that too.
+        let bins = of(b.iota(&half)?);
+        let counts =
+            (bins.eq(0) | (&bins * 2).eq(&length)).select(1.0, 2.0).cast(b.dtype(x)).build(b)?;
+        signal = signal.resized(b, &half)?.map(b, |b, x| b.mul(x, counts))?;
+    }
+    let bins = if onesided && !inverse { &half } else { &length };
+    let mut result =
+        signal.resized(b, &length)?.transform(b, bins, if inverse { TAU } else { -TAU })?;
+    if inverse {
+        result.imaginary = result.imaginary.filter(|_| !onesided);
+        result = result.map(b, |b, x| (of(x) / &length).build(b))?;
+    }
+    result.map(b, |b, x| b.move_axis(x, last, axis))?.pack(b)
+}
+
+fn stft(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
+    // PyTorch's exporter leaves out the last axis of a real signal.
+    let x = if b.rank(x) == 2 { b.unsqueeze(x, 2)? } else { x };
+    let ([_, size, _], step) = (shape_of(b, x)?, known::size(b, node.input(1)?, None)?);
+    let weights = node.optional(2)?.map(|weights| b.cast(weights, b.dtype(x))).transpose()?;
+    let mut length = match node.optional(3)? {
+        Some(length) => known::size(b, length, None)?,
+        None => weights.map_or(Ok(size.clone()), |weights| b.size(weights, 0))?,
+    };
+    if let Some(weights) = weights {
+        let own = b.size(weights, 0)?;
+        b.require(Condition::Equal(length, own.clone()), "the window must be as long as a frame")?;
+        length = own;
+    }
+    b.require(Condition::AtMost(Dim::ONE, step.clone()), "frame_step must be at least 1")?;
+    let frames = Complex::unpack(b, x)?.map(b, |b, x| {
+        let frames = if let Some(stride) = step.as_usize() {
+            b.windows(x, 1, Window { taps: length.clone(), stride, dilation: 1 })?
+        } else {
+            let grid = [(&size - &length).floor_div(&step) + 1, length.clone()];
+            let positions =
+                (of(b.iota_along(&grid, 0)?) * &step + b.iota_along(&grid, 1)?).build(b)?;
+            b.take(x, positions, 1)?
+        };
+        weights.map_or(Ok(frames), |weights| b.mul(frames, weights))
+    })?;
+    let bins = if node.flag("onesided", true)? { length.floor_div(2) + 1 } else { length };
+    frames.transform(b, &bins, -TAU)?.pack(b)
+}
+
+fn output_type(node: &Node) -> Result<DType> {
+    Ok(node.dtype("output_datatype")?.unwrap_or(DType::F32))
+}
+
+/// A window that is a sum of cosines with alternating signs.
+fn window(b: &mut Builder, node: &Node, [level, first, second]: [f64; 3]) -> Result<Value> {
+    let size = known::size(b, node.input(0)?, None)?;
+    let period = if node.flag("periodic", true)? { size.clone() } else { &size - 1 };
+    let angles = of(b.iota(&size)?).cast(DType::F64) * TAU / period;
+    (of(level) - angles.cos() * first + (&angles * 2.0).cos() * second)
+        .cast(output_type(node)?)
+        .build(b)
+}
+
+fn mel_weights(b: &mut Builder, node: &Node) -> Result<Value> {
+    let (bands, length) =
+        (known::size(b, node.input(0)?, None)?, known::size(b, node.input(1)?, None)?);
+    let mut number = |at| b.reshape(node.input(at)?, &[]).map(|x| of(x).cast(DType::F64));
+    // The mel scale's constant factor cancels, since the edges are evenly spaced on it.
+    let (rate, low, high) =
+        (number(2)?, (number(3)? / 700.0).log1p(), (number(4)? / 700.0).log1p());
+    let grid = [length.floor_div(2) + 1, bands.clone()];
+    let bin = of(b.iota_along(&grid, 0)?).cast(DType::F64);
+    let band = of(b.iota(&bands)?).cast(DType::F64);
+    let edge = |step: i32| -> Formula {
+        let hertz = ((&band + step) * ((&high - &low) / (&bands + 2)) + &low).expm1() * 700.0;
+        (hertz * (&length + 1) / &rate).floor()
+    };
+    let [left, centre, right] = [0, 1, 2].map(edge);
+    let (rising, falling) =
+        ((&bin - &left) / (&centre - &left), (&right - &bin) / (&right - &centre));
+    let slopes = bin.lt(&centre).select(rising, falling).max(0.0);
+    bin.eq(&centre).select(1.0, slopes).cast(output_type(node)?).build(b)
+}
