@@ -27,7 +27,12 @@ pub fn load(program: Program, options: &Options) -> Result<Executable> {
     load_on(options.settings.threads, program, options)
 }
 
-pub(crate) fn load_on(threads: usize, program: Program, options: &Options) -> Result<Executable> {
+pub(crate) fn load_on(
+    threads: usize,
+    mut program: Program,
+    options: &Options,
+) -> Result<Executable> {
+    crate::aot::write_header(&mut program);
     let (isa, cache) = (options.target()?.cpu.isa, options.cache.as_ref());
     let mut blobs = Blobs::plan(&program.blobs, options.max_isa)?;
     let code =

@@ -3,7 +3,7 @@
 //! The driver chooses the target, calls the compiler, and then has a back end translate the
 //! program's functions while its weights are packed, all on the runtime's pool.
 
-mod aot;
+pub mod aot;
 mod blobs;
 mod cache;
 mod inspect;
@@ -13,7 +13,6 @@ mod tiering;
 
 use tensorkiln_ir::{Graph, Program, Result};
 
-pub use aot::object;
 pub use cache::{Cache, DEFAULT_CACHE_BYTES};
 pub use inspect::{Listing, explain, listing};
 pub use jit::{generate, load};

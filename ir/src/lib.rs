@@ -13,6 +13,7 @@ mod error;
 pub mod graph;
 pub mod kernel;
 pub mod limits;
+pub mod params;
 pub mod program;
 pub mod target;
 

@@ -46,6 +46,9 @@ impl Default for Settings {
     }
 }
 
+/// See [`abi::OUTPUT_SHAPE`].
+type OutputShapeFn = unsafe extern "C" fn(output: i64, dims: *const i64, shape: *mut i64) -> i64;
+
 /// What one axis of an input must be.
 #[derive(Clone, Copy)]
 pub(crate) enum Axis {
@@ -68,6 +71,8 @@ pub struct Executable {
     /// The workspace of calls that do not overlap, and those of the calls that did.
     pub(crate) first_workspace: Mutex<Workspace>,
     pub(crate) spare_workspaces: Mutex<Vec<Workspace>>,
+    /// A loaded object has this in place of the expressions of its outputs' sizes.
+    pub(crate) output_shape: Option<OutputShapeFn>,
     arena_bytes: BytesFn,
     worker_bytes: BytesFn,
     blobs: Vec<Bytes>,
@@ -98,12 +103,14 @@ impl Executable {
             code.address(name).ok_or_else(|| Error::new(format!("the code has no function {name}")))
         };
         // SAFETY: the ABI gives these signatures to these names, and `code` is kept beside them.
-        let (entry, arena_bytes, worker_bytes) = unsafe {
+        let (entry, arena_bytes, worker_bytes, output_shape) = unsafe {
             use std::mem::transmute;
             (
                 transmute::<*const u8, EntryFn>(find(abi::ENTRY)?),
                 transmute::<*const u8, BytesFn>(find(abi::ARENA_BYTES)?),
                 transmute::<*const u8, BytesFn>(find(abi::WORKER_BYTES)?),
+                code.address(abi::OUTPUT_SHAPE)
+                    .map(|code| transmute::<*const u8, OutputShapeFn>(code)),
             )
         };
         Ok(Self {
@@ -116,6 +123,7 @@ impl Executable {
             settings,
             entry,
             params,
+            output_shape,
             arena_bytes,
             worker_bytes,
             blobs,

@@ -29,5 +29,10 @@ c_functions! {
 
 /// The address of a function of the C library, or of a wide routine for `isa`.
 pub fn resolve_external(isa: Isa, name: &str) -> Option<*const u8> {
+    // An object's `NAME_supported` asks it.
+    #[cfg(all(target_os = "linux", target_arch = "aarch64"))]
+    if name == "getauxval" {
+        return Some(libc::getauxval as *const u8);
+    }
     c_function(name).or_else(|| crate::wide::lookup(isa, name))
 }

@@ -25,7 +25,7 @@ const STUB: [u8; 8] = match cfg!(target_arch = "x86_64") {
 /// Objects that are mapped and linked.
 pub struct LoadedObjects {
     map: Mmap,
-    /// Where each global symbol starts and ends in the map.
+    /// Where each symbol starts and ends in the map.
     symbols: FxHashMap<String, std::ops::Range<usize>>,
 }
 
@@ -80,7 +80,7 @@ impl LoadedObjects {
             Some(place + offset as usize..place + (offset + size) as usize)
         };
         for (number, file) in files.iter().enumerate() {
-            for symbol in file.symbols().filter(|symbol| symbol.is_global()) {
+            for symbol in file.symbols() {
                 let range =
                     defined(number, symbol.section_index(), symbol.address(), symbol.size());
                 if let Some(range) = range {
@@ -145,14 +145,9 @@ impl LoadedObjects {
         Ok(Self { map, symbols })
     }
 
-    /// The bytes of a global symbol.
+    /// The bytes of a symbol.
     pub fn contents(&self, name: &str) -> Option<&[u8]> {
         self.map.get(self.symbols.get(name)?.clone())
-    }
-
-    /// The name of each global symbol.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.symbols.keys().map(String::as_str)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
+use tensorkiln_ir::limits::{MAX_RANK, MAX_TENSOR_BYTES};
 use tensorkiln_ir::{Dim, Result, Symbol, bail, ensure};
 
 use crate::{Buffer, Executable};
@@ -78,15 +78,25 @@ impl Workspace {
         let value = |symbol: &Symbol| {
             signature.sizes.iter().position(|size| size == symbol).map(|at| self.sizes[at])
         };
-        for ((name, ty), output) in signature.outputs.iter().zip(&mut self.outputs) {
+        for (position, ((name, ty), output)) in
+            (0..).zip(signature.outputs.iter().zip(&mut self.outputs))
+        {
             if ty.shape.iter().any(Dim::is_late) {
                 continue;
             }
             let (shape, bytes) = output.get_or_insert_default();
             shape.clear();
+            let mut sizes = [0; MAX_RANK];
+            match executable.output_shape {
+                Some(query) => {
+                    // SAFETY: it reads one value for each size, and writes one for each axis.
+                    unsafe { query(position, self.sizes.as_ptr(), sizes.as_mut_ptr()) };
+                }
+                None => (sizes.iter_mut().zip(&ty.shape))
+                    .for_each(|(size, dim)| *size = dim.eval(&value).unwrap_or(i64::MAX)),
+            }
             // A negative size fails a guard, which says more than could be said here.
-            let size = |dim: &Dim| dim.eval(&value).map_or(usize::MAX, |size| size.max(0) as usize);
-            shape.extend(ty.shape.iter().map(size));
+            shape.extend(sizes.iter().take(ty.rank()).map(|&size| size.max(0) as usize));
             *bytes = shape.iter().fold(ty.dtype.size(), |bytes, &size| bytes.saturating_mul(size));
             if *bytes > MAX_TENSOR_BYTES as usize {
                 bail!("output {name:?} would be {}{shape:?}, which is too large", ty.dtype);

@@ -122,7 +122,7 @@ fn run_here(module: &Module, cases: &[Case], isa: Isa, backend: Backend) -> Vec<
 
 fn object(module: &Module, isa: Isa, backend: Backend) -> Vec<u8> {
     let triple = format!("{}-unknown-linux-gnu", if isa.is_arm() { "aarch64" } else { "x86_64" });
-    tensorkiln_driver::object(module, isa, &triple.parse().unwrap(), backend, &[], &|_| true)
+    tensorkiln_driver::aot::object(module, isa, &triple.parse().unwrap(), backend, &[], &|_| true)
         .unwrap()
 }
 

@@ -38,8 +38,9 @@ fn invalid_text_is_refused_with_its_cause() {
 #[test]
 fn no_prefix_of_a_file_panics() {
     let text = include_str!("kernels/calls.tkir").replace("$ID", "");
-    let parsed = (0..=text.len()).filter(|&end| text[..end].parse::<Module>().is_ok());
-    assert_eq!(parsed.last(), Some(text.len()));
+    let parsed: Vec<_> =
+        (0..=text.len()).filter(|&end| text[..end].parse::<Module>().is_ok()).collect();
+    assert_eq!(parsed.last(), Some(&text.len()));
 }
 
 #[test]

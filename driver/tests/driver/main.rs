@@ -2,9 +2,14 @@
 
 #![allow(unsafe_code)]
 
+mod cache;
+mod calls;
 mod graphs;
 mod kernel_files;
 mod kernel_text;
+mod lifetimes;
+mod models;
+mod objects;
 
 use tensorkiln_driver::Backend;
 
