@@ -1,11 +1,16 @@
 //! The calls into LLVM. Each has a context of its own, so any number can run at once.
 
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::ptr;
 use std::sync::Once;
 
 use inkwell::OptimizationLevel;
 use inkwell::context::Context;
+use inkwell::llvm_sys::{core::LLVMDisposeMessage, ir_reader::LLVMParseIRInContext2};
 use inkwell::memory_buffer::MemoryBuffer;
-use inkwell::module::Linkage;
+use inkwell::module::{Linkage, Module};
 use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode};
 use inkwell::targets::{Target, TargetMachine, TargetTriple};
@@ -26,6 +31,22 @@ pub(crate) fn version() -> (u32, u32, u32) {
 
 fn failed(cause: impl ToString) -> Error {
     Error::new(format!("LLVM failed: {}", cause.to_string()))
+}
+
+/// inkwell's own `create_module_from_ir` leaks the text with LLVM 22, which only borrows it.
+fn parse<'a>(context: &'a Context, text: &str) -> Result<Module<'a>> {
+    let buffer = MemoryBuffer::create_from_memory_range_copy(text.as_bytes(), "tensorkiln");
+    let (mut module, mut message) = (ptr::null_mut(), ptr::null_mut());
+    // SAFETY: LLVM sets either a module of this context or a message, and both become ours.
+    unsafe {
+        if LLVMParseIRInContext2(context.raw(), buffer.as_mut_ptr(), &mut module, &mut message) == 0
+        {
+            return Ok(Module::new(module));
+        }
+        let error = failed(CStr::from_ptr(message).to_string_lossy());
+        LLVMDisposeMessage(message);
+        Err(error)
+    }
 }
 
 /// Compiles `text`, and defines the module's data in it if `data` says which is exported.
@@ -59,8 +80,7 @@ pub(crate) fn emit(
         format!("target datalayout = \"{layout}\"\ntarget triple = \"{}\"\n{text}", unit.triple);
 
     let context = Context::create();
-    let source = MemoryBuffer::create_from_memory_range_copy(source.as_bytes(), "tensorkiln");
-    let module = context.create_module_from_ir(source).map_err(failed)?;
+    let module = parse(&context, &source)?;
     for (name, bytes) in &unit.module.data {
         if let Some((global, exported)) = module.get_global(name).zip(data) {
             global.set_initializer(&context.const_string(bytes, false));

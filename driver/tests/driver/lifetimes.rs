@@ -40,7 +40,7 @@ fn dropped_code_is_given_back_and_never_writable() {
     if !alone("dropped_code_is_given_back_and_never_writable") {
         return;
     }
-    let rounds = env::var("TENSORKILN_TEST_ROUNDS").map_or(300, |rounds| rounds.parse().unwrap());
+    let rounds = env::var("TENSORKILN_TEST_ROUNDS").map_or(150, |rounds| rounds.parse().unwrap());
     for backend in backends() {
         let round = |number: usize| {
             let compiled = compile(&scale(number as f64), &options(backend, 1)).unwrap();
@@ -53,7 +53,10 @@ fn dropped_code_is_given_back_and_never_writable() {
         (0..rounds).for_each(|number| drop(round(number)));
         let after = (maps().lines().count(), resident_bytes());
         // A leak would be at least a page and a mapping in each round.
-        assert!(after.0 < before.0 + 10 && after.1 < before.1 + (1 << 20), "{before:?} {after:?}");
+        assert!(
+            after.0 < before.0 + 10 && after.1 < before.1 + (512 << 10),
+            "{before:?} {after:?}"
+        );
         let _alive = round(3);
         assert!(!maps().contains(" rwx"));
     }
