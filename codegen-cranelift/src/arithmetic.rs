@@ -132,6 +132,7 @@ impl Translator<'_> {
         let native = matches!(self.isa, Isa::Avx2Vnni | Isa::Avx512Vnni) && dot == Dot::U8I8;
         let products = match dot {
             Dot::I16 => self.dot_pairs(a, b),
+            Dot::U8I8Halves => return self.dot_halves([sum, a, b]),
             _ if native || self.isa.is_arm() => self.dot_quads(b, a, dot == Dot::I8),
             _ => {
                 // `pmaddubsw` saturates, so the even and the odd bytes are widened in place.
@@ -141,6 +142,20 @@ impl Translator<'_> {
             }
         };
         self.builder.ins().iadd(products, sum)
+    }
+
+    fn dot_halves(&mut self, [sum, a, b]: [Value; 3]) -> Value {
+        let pairs = if self.isa.is_arm() || self.isa == Isa::Sse2 {
+            let (a, b) = (self.even_and_odd(a, false), self.even_and_odd(b, true));
+            let [even, odd] = [0, 1].map(|side| self.builder.ins().imul(a[side], b[side]));
+            self.builder.ins().sadd_sat(even, odd)
+        } else {
+            let [unsigned, signed] = [a, b].map(|bytes| self.cast(types::I8X16, bytes));
+            self.builder.ins().x86_pmaddubsw(signed, unsigned)
+        };
+        let sum = self.cast(types::I16X8, sum);
+        let sum = self.builder.ins().iadd(pairs, sum);
+        self.cast(types::I32X4, sum)
     }
 
     fn even_and_odd(&mut self, bytes: Value, signed: bool) -> [Value; 2] {

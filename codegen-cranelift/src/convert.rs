@@ -1,5 +1,6 @@
 //! Conversions between types, by vector where every target has one and else lane by lane.
 
+use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::{self, InstBuilder, Value, types};
 use tensorkiln_ir::kernel::{Conversion, Lane, Type, Var};
 
@@ -11,6 +12,9 @@ impl Translator<'_> {
         let signed = conversion == Conversion::Signed;
         if conversion == Conversion::Bits {
             return self.each([a], |this, [a]| this.cast(part, a));
+        }
+        if conversion == Conversion::Half {
+            return self.each([a], |this, [a]| this.widen_half(a, part));
         }
         if to.lanes == 1 || from.lane.bits() == 32 && to.lane.bits() == 32 {
             return self.each([a], |this, [a]| this.convert_part(a, part, signed));
@@ -51,6 +55,34 @@ impl Translator<'_> {
                 result
             }
         }
+    }
+
+    /// A subnormal `f16` goes by way of an integer, so that no flushing mode can touch it.
+    fn widen_half(&mut self, a: Value, to: ir::Type) -> Value {
+        let ty = self.builder.func.dfg.value_type(a);
+        let words = [0x7fff, 0x8000, 0x400, 0x7c00, 112 << 23, 103 << 23];
+        let [low, sign, normal, infinite, rebias, unit] =
+            words.map(|word: u32| match ty.is_vector() {
+                true => self.vector_constant(ty, [word; 4]),
+                false => self.builder.ins().iconst(ty, i64::from(word)),
+            });
+        let (magnitude, sign) = (self.builder.ins().band(a, low), self.builder.ins().band(a, sign));
+        let (count, unit) = (self.builder.ins().fcvt_from_sint(to, magnitude), self.cast(to, unit));
+        let small = self.builder.ins().fmul(count, unit);
+        let small = self.cast(ty, small);
+        let shifted = self.builder.ins().ishl_imm_u(magnitude, 13);
+        let finite = self.builder.ins().iadd(shifted, rebias);
+        let mut bits = self.builder.ins().iadd(finite, rebias);
+        for (limit, below) in [(infinite, finite), (normal, small)] {
+            let is_below = self.builder.ins().icmp(IntCC::SignedLessThan, magnitude, limit);
+            bits = match ty.is_vector() {
+                true => self.builder.ins().bitselect(is_below, below, bits),
+                false => self.builder.ins().select(is_below, below, bits),
+            };
+        }
+        let sign = self.builder.ins().ishl_imm_u(sign, 16);
+        let bits = self.builder.ins().bor(bits, sign);
+        self.cast(to, bits)
     }
 
     fn convert_part(&mut self, a: Value, to: ir::Type, signed: bool) -> Value {

@@ -2,7 +2,7 @@
 
 use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Conversion, Lane, Type, UnaryOp, Var};
 
-use crate::translate::{Operand, Translator, suffix, type_name};
+use crate::translate::{Operand, Translator, suffix, type_name, vector};
 
 impl Translator<'_> {
     pub(crate) fn unary(&mut self, op: UnaryOp, a: Var) -> Operand {
@@ -96,6 +96,7 @@ impl Translator<'_> {
         let (from, a, signed) = (self.ty(a), self.get(a), conversion == Conversion::Signed);
         let opcode = match (from.lane, to.lane) {
             _ if conversion == Conversion::Bits => "bitcast",
+            _ if conversion == Conversion::Half => return self.widen_half(&a, from, to),
             (Lane::F32, Lane::F64) => "fpext",
             (Lane::F64, Lane::F32) => "fptrunc",
             (Lane::F32 | Lane::F64, _) => return self.saturate(&a, from, to, signed),
@@ -106,6 +107,35 @@ impl Translator<'_> {
             _ => "zext",
         };
         self.cast(opcode, &a, &type_name(to))
+    }
+
+    /// Without F16C, LLVM would call a function that objects may not need.
+    fn widen_half(&mut self, a: &Operand, from: Type, to: Type) -> Operand {
+        let (floats, masks) = (type_name(to), type_name(Lane::Mask.by(to.lanes)));
+        if self.isa.has_fma() {
+            let of =
+                |lane: &str| if to.lanes == 1 { lane.to_owned() } else { vector(to.lanes, lane) };
+            let bits = self.cast("trunc", a, &of("i16"));
+            let half = self.cast("bitcast", &bits, &of("half"));
+            return self.cast("fpext", &half, &floats);
+        }
+        let word = |bits: u64| Operand::constant(from, bits);
+        let (magnitude, sign) =
+            (self.apply("and", a, &word(0x7fff)), self.apply("and", a, &word(0x8000)));
+        let count = self.cast("sitofp", &magnitude, &floats);
+        let small = self.apply("fmul", &count, &Operand::constant(to, 103 << 23));
+        let small = self.cast("bitcast", &small, &a.ty);
+        let shifted = self.apply("shl", &magnitude, &word(13));
+        let finite = self.apply("add", &shifted, &word(112 << 23));
+        let mut bits = self.apply("add", &shifted, &word(224 << 23));
+        for (limit, below) in [(0x7c00, finite), (0x400, small)] {
+            let is_below =
+                self.emit(&masks, format_args!("icmp slt {magnitude}, {}", word(limit).name));
+            bits = self.emit(&a.ty, format_args!("select {is_below}, {below}, {bits}"));
+        }
+        let sign = self.apply("shl", &sign, &word(16));
+        let bits = self.apply("or", &bits, &sign);
+        self.cast("bitcast", &bits, &floats)
     }
 
     /// A float as an integer. On x86 LLVM's own saturating conversion goes lane by lane.

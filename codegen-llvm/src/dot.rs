@@ -1,4 +1,4 @@
-//! Dot products of small integers, one register at a time, by instructions that never saturate.
+//! Dot products of small integers, one register at a time.
 
 use tensorkiln_ir::Isa;
 use tensorkiln_ir::kernel::Dot;
@@ -13,7 +13,9 @@ impl Translator<'_> {
             let own = first..first + width;
             let parts =
                 operands.each_ref().map(|whole| self.shuffle("i32", [whole, whole], own.clone()));
-            let part = if self.isa.is_arm() {
+            let part = if dot == Dot::U8I8Halves {
+                self.dot_halves(width, parts)
+            } else if self.isa.is_arm() {
                 self.arm_dot(dot, parts)
             } else {
                 self.x86_dot(dot, width, parts)
@@ -24,6 +26,31 @@ impl Translator<'_> {
             result = self.shuffle("i32", [&result, &spread], picks);
         }
         result
+    }
+
+    fn dot_halves(&mut self, width: usize, [sum, a, b]: [Operand; 3]) -> Operand {
+        let halves = vector(2 * width, "i16");
+        let [a, b] = [a, b].map(|factor| self.cast("bitcast", &factor, &vector(4 * width, "i8")));
+        let pairs = if self.isa.is_arm() || self.isa == Isa::Sse2 {
+            let [even, odd] = [0, 1].map(|first| {
+                let [a, b] = [(&a, "zext"), (&b, "sext")].map(|(bytes, extension)| {
+                    let picked = self.shuffle("i8", [bytes, bytes], (first..4 * width).step_by(2));
+                    self.cast(extension, &picked, &halves)
+                });
+                self.apply("mul", &a, &b)
+            });
+            self.intrinsic(&halves, &format!("sadd.sat.v{}i16", 2 * width), &[&even, &odd])
+        } else {
+            let name = match width {
+                4 => "x86.ssse3.pmadd.ub.sw.128",
+                8 => "x86.avx2.pmadd.ub.sw",
+                _ => "x86.avx512.pmaddubs.w.512",
+            };
+            self.intrinsic(&halves, name, &[&a, &b])
+        };
+        let before = self.cast("bitcast", &sum, &halves);
+        let after = self.apply("add", &before, &pairs);
+        self.cast("bitcast", &after, &sum.ty)
     }
 
     fn x86_dot(&mut self, dot: Dot, width: usize, [sum, a, b]: [Operand; 3]) -> Operand {

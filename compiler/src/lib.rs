@@ -43,8 +43,9 @@ pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
 /// The passes from graph to graph. They see only the processor, so that every back end gets the
 /// same weights.
 fn optimize(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
-    // First, while each rounding of the graph's own is still a node of its own.
-    let graph = passes::widen_halves(graph, strict)?;
+    let graph = passes::expand_blocks(graph, cpu)?;
+    // Early, while each rounding of the graph's own is still a node of its own.
+    let graph = passes::widen_halves(&graph, strict)?;
     let graph = passes::simplify(&graph, strict)?;
     // Before fusion, so that the permutations it inserts are absorbed.
     let graph = passes::choose_layouts(&graph, cpu, strict)?;

@@ -64,7 +64,7 @@ pub fn precomputed(graph: &Graph, recipes: bool) -> Vec<bool> {
         sources[at] = under.fold(0, usize::saturating_add);
         match node.op {
             Op::Constant(_) => (sources[at], stored[at]) = (count, true),
-            Op::Tiled(_) if recipes => {
+            Op::Tiled(_) if recipes && node.operands.len() > 1 => {
                 let packed = before_reshapes(graph, node.operands[1]).position();
                 stored[packed] |= constant[packed];
             }

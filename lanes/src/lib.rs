@@ -4,6 +4,7 @@
 //! the runtime's wide routines implement with intrinsics. Only straight-line code lives here.
 //! Everything is `#[inline(always)]`, since one missed inline turns intrinsics into calls.
 
+pub mod blocks;
 pub mod depthwise;
 pub mod math;
 pub mod tile;
@@ -46,4 +47,27 @@ pub trait Lanes {
     /// The float nearest to a signed integer.
     fn to_float(&self, a: Self::Vector) -> Self::Vector;
     fn dot(&self, dot: Dot, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+}
+
+/// What is read from memory into the lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    /// A word for each lane.
+    Words,
+    /// One word for all lanes.
+    Broadcast,
+    /// An `f16` for each lane, as an `f32`.
+    F16,
+    /// A `bf16` for each lane, as an `f32`.
+    BF16,
+    /// A `u8` for each lane, as an integer.
+    U8,
+    /// An `i8` for each lane, as an integer.
+    I8,
+}
+
+/// Lanes that can read memory from some address on.
+pub trait Memory<L: Lanes> {
+    /// Reads at `offset` bytes from the address.
+    fn read(&self, l: &L, read: Read, offset: usize) -> L::Vector;
 }

@@ -4,18 +4,26 @@
 //! A is read in place through one pointer for each row, so a convolution needs no im2col copy.
 //! B comes in panels, each holding one word of every column for one `k` after another.
 
+use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
 use tensorkiln_ir::kernel::Dot;
 use tensorkiln_ir::{DType, Isa};
 
-use crate::Lanes;
+use crate::blocks::Format;
+use crate::{Lanes, Read};
 
 /// What a tile multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// `f32` by `f32`.
     Float,
+    /// `f32` by `f16`, which stays that size in its panels.
+    F16,
+    /// As `F16`, for `bf16`.
+    BF16,
     /// Small integers, summed as `i32`.
     Integer(Dot),
+    /// Quantized blocks, which have a tile of their own: see [`blocks`](crate::blocks).
+    Blocks(Format),
 }
 
 impl Kind {
@@ -23,6 +31,8 @@ impl Kind {
     pub fn of(a: DType, b: DType) -> Option<Self> {
         match (a, b) {
             (DType::F32, DType::F32) => Some(Self::Float),
+            (DType::F32, DType::F16) => Some(Self::F16),
+            (DType::F32, DType::BF16) => Some(Self::BF16),
             (DType::I16, DType::I16) => Some(Self::Integer(Dot::I16)),
             (DType::U8, DType::I8) => Some(Self::Integer(Dot::U8I8)),
             (DType::I8, DType::I8) => Some(Self::Integer(Dot::I8)),
@@ -33,9 +43,20 @@ impl Kind {
     /// The values of `k` in one word.
     pub const fn depth(self) -> usize {
         match self {
-            Self::Float => 1,
+            Self::Float | Self::F16 | Self::BF16 => 1,
+            Self::Blocks(_) => ACTIVATION_BLOCK,
             Self::Integer(Dot::I16) => 2,
             Self::Integer(_) => 4,
+        }
+    }
+
+    /// How a panel's words are read, and the bytes that each takes there.
+    #[inline(always)]
+    pub const fn panel_word(self) -> (Read, usize) {
+        match self {
+            Self::F16 => (Read::F16, 2),
+            Self::BF16 => (Read::BF16, 2),
+            _ => (Read::Words, 4),
         }
     }
 
@@ -43,6 +64,8 @@ impl Kind {
     pub fn routine(self, width: usize) -> String {
         match self {
             Self::Float => format!("tk_tile_f32_{width}"),
+            Self::F16 | Self::BF16 => format!("tk_tile_{self:?}_{width}").to_lowercase(),
+            Self::Blocks(format) => format.routine(),
             Self::Integer(dot) => format!("tk_tile_{dot:?}_{width}").to_lowercase(),
         }
     }
@@ -51,8 +74,8 @@ impl Kind {
     #[inline(always)]
     pub fn step<L: Lanes>(self, l: &L, sum: L::Vector, a: L::Vector, b: L::Vector) -> L::Vector {
         match self {
-            Self::Float => l.mul_add(a, b, sum),
             Self::Integer(dot) => l.dot(dot, sum, a, b),
+            _ => l.mul_add(a, b, sum),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use tensorkiln_ir::graph::Tiled;
 use tensorkiln_ir::{DType, Dim, Graph, Op, Value};
 
 use super::index::estimate;
@@ -86,7 +87,7 @@ fn is_contraction(graph: &Graph, value: Value) -> bool {
     let node = &graph[value];
     let at_least = |size: &Dim, least: usize| size.as_usize().is_none_or(|size| size >= least);
     match (&node.op, &node.ty.shape[..]) {
-        (Op::Tiled(_), _) => true,
+        (Op::Tiled(tiled), _) => !matches!(tiled, Tiled::Records(_)),
         (Op::MatMul { accumulator: DType::F32 }, [.., rows, columns]) => {
             let floats = node.operands.iter().all(|&operand| graph.dtype(operand) == DType::F32);
             floats && at_least(rows, ROWS_TO_REPAY_PACKING) && at_least(columns, 4)

@@ -2,6 +2,7 @@
 
 use tensorkiln_ir::graph::Tiled;
 use tensorkiln_ir::{Dim, Index, Op, Value};
+use tensorkiln_lanes::blocks::Format;
 use tensorkiln_lanes::tile::Kind;
 
 use super::expr::{Element, Expr, Memory, Stage};
@@ -76,6 +77,16 @@ impl Fuser<'_> {
                     weights,
                     epilogue,
                 })
+            }
+            &Op::Tiled(Tiled::Blocks { encoding, .. }) => {
+                let [a, b] = [0, 1].map(|k| Element {
+                    memory: self.buffer(kernel, node.operands[k]),
+                    offset: Dim::ZERO,
+                });
+                let k = self.drafts[kernel].fresh(&self.graph.shape(node.operands[0])[0]);
+                let (kind, width) =
+                    (Kind::Blocks(Format::new(encoding, self.cpu.isa)), self.cpu.isa.lanes());
+                Body::Product(Product { kind, width, k, a, b, packed: true, epilogue })
             }
             _ => Body::Product(self.product(value, kernel, &index, epilogue)),
         };

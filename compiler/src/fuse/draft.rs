@@ -139,7 +139,7 @@ impl Draft {
         self.stages.reverse();
         self.origins.reverse();
         let mut body = match self.special {
-            Some((Body::Sort { rows, length }, _)) => Body::Sort { rows, length },
+            Some((body @ (Body::Sort { .. } | Body::Records { .. }), _)) => body,
             Some((mut body, variables)) => {
                 let mut stage = self.stages.swap_remove(0);
                 stage.compact(0);
@@ -168,7 +168,8 @@ impl Draft {
         };
         normalize(&mut body, self.variables);
         // Slots are numbered as the body meets them, so that equal layers number them alike.
-        let mut order = if let Body::Sort { .. } = body { vec![0, 1] } else { vec![0] };
+        let mut order =
+            if let Body::Sort { .. } | Body::Records { .. } = body { vec![0, 1] } else { vec![0] };
         for memory in body.memories_mut() {
             if let Memory::Slot(slot) = memory {
                 if !order.contains(slot) {

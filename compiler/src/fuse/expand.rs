@@ -1,6 +1,6 @@
 //! Writes one node as an expression at one index, leaving an open operand for each that it reads.
 
-use tensorkiln_ir::graph::{Binary, Reduction};
+use tensorkiln_ir::graph::{Binary, Reduction, Tiled};
 use tensorkiln_ir::{DType, Dim, Index, Op, Value};
 
 use super::expr::{Element, Expr, Id};
@@ -261,6 +261,12 @@ impl Fuser<'_> {
                 let sort =
                     Body::Sort { rows: Dim::product(domain), length: shape[domain.len()].clone() };
                 self.drafts[site.kernel].special = Some((sort, Vec::new()));
+                return;
+            }
+            Op::Tiled(Tiled::Records(_)) => {
+                self.buffer(site.kernel, node.operands[0]);
+                let records = Body::Records { rows: shape[1].clone(), blocks: shape[0].clone() };
+                self.drafts[site.kernel].special = Some((records, Vec::new()));
                 return;
             }
             _ => return self.keep(value, at, &[], true),

@@ -77,6 +77,11 @@ pub enum Body {
         rows: Dim,
         length: Dim,
     },
+    /// Slot 0 gets the quantized blocks of the rows of slot 1.
+    Records {
+        rows: Dim,
+        blocks: Dim,
+    },
 }
 
 impl Body {
@@ -91,7 +96,7 @@ impl Body {
                 .chain(&parts.1.stages)
                 .chain([&parts.2.epilogue])
                 .collect(),
-            Self::Sort { .. } => Vec::new(),
+            Self::Sort { .. } | Self::Records { .. } => Vec::new(),
         }
     }
 
@@ -128,8 +133,8 @@ impl Body {
             Self::Stencil(Stencil { input, weights, epilogue, .. }) => {
                 (vec![input, weights], of([epilogue]))
             }
-            // A row block is made of bodies that have been through this, and a sort names none.
-            Self::RowBlock(_) | Self::Sort { .. } => return Vec::new(),
+            // A row block is made of bodies that have been through this, and the others name none.
+            Self::RowBlock(_) | Self::Sort { .. } | Self::Records { .. } => return Vec::new(),
         };
         operands.extend(stages);
         operands
@@ -154,7 +159,9 @@ impl Body {
                 dims.extend(stencil.conv.padding.iter().map(|(before, _)| before));
                 dims.extend(&stencil.input_shape);
             }
-            Self::Sort { rows, length } => dims.extend([rows, length]),
+            Self::Sort { rows, length } | Self::Records { rows, blocks: length } => {
+                dims.extend([rows, length])
+            }
             _ => {}
         }
         let mut symbols: Vec<Symbol> = dims.into_iter().flat_map(Dim::symbols).collect();

@@ -21,6 +21,7 @@ mod normalize;
 mod print;
 mod row_block;
 
+use tensorkiln_ir::graph::Tiled;
 use tensorkiln_ir::{Cpu, DType, Dim, Graph, Index, Op, Scalar, Value};
 
 use self::analysis::Analysis;
@@ -169,7 +170,12 @@ impl Fuser<'_> {
         }
         let stands_alone = matches!(
             node.op,
-            Op::Contiguous | Op::Scan(_) | Op::ArgSort { .. } | Op::Scatter(_) | Op::UpdateSlice(_)
+            Op::Contiguous
+                | Op::Scan(_)
+                | Op::ArgSort { .. }
+                | Op::Scatter(_)
+                | Op::UpdateSlice(_)
+                | Op::Tiled(Tiled::Records(_))
         );
         let in_time = |at: &Use| {
             needed_at.is_none_or(|step| self.drafts[at.site.kernel].root.position() < step)

@@ -85,6 +85,9 @@ impl Display for Kernel {
                 None => write!(f, "  depthwise\n{}", stencil.epilogue),
             },
             Body::RowBlock(parts) => write!(f, "{}{}{}", parts.0, parts.1, parts.2),
+            Body::Records { rows, blocks } => {
+                writeln!(f, "  quantize {rows} rows of {blocks} blocks")
+            }
             Body::Sort { rows, length } => writeln!(f, "  sort {rows} rows of {length}"),
         }
     }

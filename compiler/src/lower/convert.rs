@@ -45,7 +45,7 @@ pub fn decode(b: &mut Builder, bits: Var, dtype: DType) -> Var {
             let wide = b.immediate(Shl, bits, 16);
             b.convert(Conversion::Bits, wide, Lane::F32)
         }
-        DType::F16 => from_f16(b, bits),
+        DType::F16 => b.convert(Conversion::Half, bits, Lane::F32),
         _ => bits,
     }
 }
@@ -119,27 +119,6 @@ pub fn cast(b: &mut Builder, value: Var, from: DType, to: DType) -> Var {
             if holds_all { resized } else { wrap(b, resized, to) }
         }
     }
-}
-
-fn from_f16(b: &mut Builder, half: Var) -> Var {
-    let magnitude = b.immediate(And, half, 0x7fff);
-    let shifted = b.immediate(Shl, magnitude, 13);
-    let normal = b.immediate(Add, shifted, 0x3800_0000);
-    let special = b.immediate(Or, shifted, 0x7f80_0000);
-    // A denormal is the difference of two normal floats, so this holds when they are flushed too.
-    let raised = b.immediate(Add, shifted, 0x3880_0000);
-    let raised = b.convert(Conversion::Bits, raised, Lane::F32);
-    let least_normal = b.constant(b.ty(raised), 0x3880_0000);
-    let denormal = b.sub(raised, least_normal);
-    let denormal = b.convert(Conversion::Bits, denormal, Lane::I32);
-    let is_denormal = b.compare_to(CompareOp::Lt, magnitude, 0x400);
-    let is_finite = b.compare_to(CompareOp::Lt, magnitude, 0x7c00);
-    let finite = b.select(is_denormal, denormal, normal);
-    let unsigned = b.select(is_finite, finite, special);
-    let sign = b.xor(half, magnitude);
-    let sign = b.immediate(Shl, sign, 16);
-    let bits = b.or(unsigned, sign);
-    b.convert(Conversion::Bits, bits, Lane::F32)
 }
 
 /// Drops the low `dropped` bits, rounding to nearest with ties to even.

@@ -4,6 +4,7 @@
 
 use tensorkiln_ir::kernel::Type;
 use tensorkiln_ir::{Atom, Dim, Index, Target};
+use tensorkiln_lanes::tile::Kind;
 
 use super::access::{MAX_SHUFFLED_STRIDE, assuming, lane_stride};
 use super::arithmetic::{is_scalar_only, math};
@@ -211,7 +212,8 @@ pub fn totals(body: &Body, target: &Target) -> (Dim, Dim) {
         let (batch, m, n) = product.axes();
         let words = count(batch) * &n.extent * &product.k.extent;
         // Reading a word of B from outside the core costs as much as several rows do.
-        add(words, (&m.extent * (2 * product.kind.depth()), &m.extent + 4));
+        let steps = if let Kind::Blocks(_) = product.kind { 12 } else { 1 };
+        add(words, (&m.extent * (2 * product.kind.depth()), (&m.extent + 4) * steps));
     }
     match body {
         Body::Stencil(stencil) => {
@@ -220,6 +222,7 @@ pub fn totals(body: &Body, target: &Target) -> (Dim, Dim) {
                 if stencil.winograd.is_some() { taps * &stencil.input_shape[2] } else { taps };
             add(count(&stencil.epilogue.indices) * each, (2.into(), Dim::ONE));
         }
+        Body::Records { rows, blocks } => add(rows * blocks, (96.into(), 600.into())),
         Body::Sort { rows, length } => add(rows * length, (Dim::ZERO, 1000.into())),
         _ => {}
     }

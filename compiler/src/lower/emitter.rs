@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::kernel::{Access, Builder, Callee, Function, Var};
 use tensorkiln_ir::{Atom, DType, Dim, Index, Target};
+use tensorkiln_lanes::blocks::Format;
 use tensorkiln_lanes::tile::Kind;
 
 use crate::fuse::expr::{Element, Id, Memory};
@@ -81,12 +82,14 @@ pub enum Routine {
         dense: bool,
     },
     Depthwise,
+    Blocks(Format),
 }
 
 impl Routine {
     fn wide_name(self) -> String {
         match self {
             Self::Tile { kind, width, .. } => kind.routine(width),
+            Self::Blocks(format) => format.routine(),
             Self::Depthwise => tensorkiln_lanes::depthwise::ROUTINE.to_owned(),
         }
     }
@@ -106,6 +109,7 @@ impl Routine {
             Self::Tile { kind, width, dense } => {
                 super::tile::generate(&name, target, kind, width, dense)
             }
+            Self::Blocks(format) => super::blocks::generate(&name, target, format),
             Self::Depthwise => super::depthwise::generate(&name, target),
         }
     }

@@ -3,8 +3,10 @@
 use std::cell::RefCell;
 
 use tensorkiln_ir::Target;
-use tensorkiln_ir::kernel::{BinaryOp, Builder, CompareOp, Conversion, Dot, Inst, Lane, Var};
-use tensorkiln_lanes::Lanes;
+use tensorkiln_ir::kernel::{
+    self, Access, BinaryOp, Builder, CompareOp, Conversion, Dot, Inst, Lane, Var,
+};
+use tensorkiln_lanes::{Lanes, Memory, Read};
 
 pub struct Inline<'a> {
     b: RefCell<&'a mut Builder>,
@@ -35,6 +37,31 @@ impl<'a> Inline<'a> {
     fn shift(&self, op: BinaryOp, a: Var, count: u32) -> Var {
         let a = self.read(a, Lane::I32);
         self.b.borrow_mut().immediate(op, a, count.into())
+    }
+}
+
+/// The memory from an address on.
+pub struct At(pub Var);
+
+impl Memory<Inline<'_>> for At {
+    fn read(&self, l: &Inline<'_>, read: Read, offset: usize) -> Var {
+        let (mut b, access) = (l.b.borrow_mut(), Access::at(self.0, offset as i32));
+        let memory = match read {
+            Read::Words => return b.load(Lane::F32.by(l.lanes), access),
+            Read::Broadcast => {
+                let word = b.load(Lane::F32.by(1), access);
+                return b.splat(word, l.lanes);
+            }
+            Read::F16 | Read::BF16 => kernel::Memory::U16,
+            Read::U8 => kernel::Memory::U8,
+            Read::I8 => kernel::Memory::I8,
+        };
+        let bits = b.load(Lane::I32.by(l.lanes), Access { memory, ..access });
+        match read {
+            Read::F16 => b.convert(Conversion::Half, bits, Lane::F32),
+            Read::BF16 => b.immediate(BinaryOp::Shl, bits, 16),
+            _ => bits,
+        }
     }
 }
 

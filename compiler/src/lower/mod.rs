@@ -2,6 +2,7 @@
 
 mod access;
 mod arithmetic;
+mod blocks;
 mod convert;
 mod cost;
 mod depthwise;
@@ -100,6 +101,7 @@ pub fn lower(
             Some((tile, width)) => e.winograd(stencil, tile, width),
             None => e.depthwise(stencil),
         },
+        Body::Records { rows, blocks } => e.records(rows, blocks),
         Body::Sort { rows, length } => e.sort(rows, length),
     };
     let (operations, cycles) = cost::totals(body, target);

@@ -48,13 +48,21 @@ struct Workspace<'a> {
 }
 
 impl Workspace<'_> {
+    /// The bytes of one word of every column of a panel.
+    fn panel_row(&self) -> usize {
+        self.product.kind.panel_word().1 * self.product.width
+    }
+
     fn panel_bytes(&self) -> Dim {
-        &self.product.k.extent * (4 * self.product.width)
+        &self.product.k.extent * self.panel_row()
     }
 }
 
 impl Emitter<'_> {
     pub fn product(&mut self, product: &Product) -> Dim {
+        if let Kind::Blocks(format) = product.kind {
+            return self.block_product(product, format);
+        }
         let (batch, m, n) = product.axes();
         let (rows, blocks) = even_blocks(&m.extent, BLOCK_ROWS);
         let others =
@@ -241,9 +249,9 @@ impl Emitter<'_> {
             words = each.minimum(run - &start).maximum(0);
         }
         self.each(&Range::whole(&block), |e| {
-            let b = e.at(panels, (&first_tap * run + &start) * (4 * width));
+            let b = e.at(panels, (&first_tap * run + &start) * space.panel_row());
             let (next_block, next_group) = (
-                e.at(b, &tap_count * &words * (4 * width)),
+                e.at(b, &tap_count * &words * space.panel_row()),
                 e.at(panels, space.panel_bytes() * (space.columns / width)),
             );
             let left = e.dim(&block.extent - &block);
@@ -295,7 +303,7 @@ impl Emitter<'_> {
 }
 
 /// If the epilogue only stores whole panels in rows, where to and how far apart: the tile can do it.
-fn direct_output(product: &Product) -> Option<(Element, Dim)> {
+pub fn direct_output(product: &Product) -> Option<(Element, Dim)> {
     let [(Expr::Load(_), _), (Expr::Keep(output, _), _)] = &product.epilogue.exprs[..] else {
         return None;
     };

@@ -2,10 +2,11 @@
 
 use tensorkiln_ir::Target;
 use tensorkiln_ir::kernel::{Access, BinaryOp, Builder, CompareOp, Function, Lane, Type, Var};
+use tensorkiln_lanes::Memory;
 use tensorkiln_lanes::tile::{Arguments, Kind, MAX_ROWS, UNROLL, next_rows};
 
 use super::emitter::load_fields;
-use super::lanes::Inline;
+use super::lanes::{At, Inline};
 
 /// What all tiles of a call have in common.
 struct Tiles<'a> {
@@ -57,7 +58,7 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
         }
     );
     let a_step = if dense { f.int(4) } else { a_step };
-    let (panel_row, zero) = (4 * width as i64, f.int(0));
+    let (panel_row, zero) = ((kind.panel_word().1 * width) as i64, f.int(0));
     let tiles = Tiles {
         target,
         kind,
@@ -73,7 +74,7 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
     };
     let panel = |f: &mut Builder, index: Var| {
         let distance = f.mul(index, panel_stride);
-        Corner { a_rows, b: f.add(b, distance), c: f.step(c, index, panel_row), ahead: None }
+        Corner { a_rows, b: f.add(b, distance), c: f.step(c, index, 4 * width as i64), ahead: None }
     };
     let across = width / target.lanes;
     // One row has too few sums to hide latency, so it takes several panels at once if they fit.
@@ -106,13 +107,13 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
         let (whole, following) = (panel(f, index), f.plus(index, 1));
         let (more, next) =
             (f.compare(CompareOp::Lt, following, panels), f.add(whole.b, panel_stride));
-        let (ahead, end) = (f.select(more, next, upcoming), f.int(panel_row));
+        let (ahead, end) = (f.select(more, next, upcoming), f.int(width as i64));
         // A tile may be narrower than its panel.
-        f.each(zero, end, (4 * vectors * target.lanes) as i64, |f, column| {
+        f.each(zero, end, (vectors * target.lanes) as i64, |f, column| {
             let corner = Corner {
                 a_rows,
-                b: f.add(whole.b, column),
-                c: f.add(whole.c, column),
+                b: f.step(whole.b, column, kind.panel_word().1 as i64),
+                c: f.step(whole.c, column, 4),
                 ahead: Some((ahead, pace)),
             };
             tiles.all_rows(f, corner, rows, vectors, if at_once.is_empty() { 1 } else { 2 });
@@ -189,7 +190,9 @@ impl Tiles<'_> {
             let load = |column: usize| {
                 let panel = f.times(self.panel_stride, (column / vectors) as i64);
                 let address = f.add(panel, b);
-                f.load(ty, Access::at(address, (column % vectors * bytes) as i32))
+                let (read, size) = self.kind.panel_word();
+                let l = Inline::new(f, self.target, ty.lanes);
+                l.read(At(address).read(&l, read, column % vectors * ty.lanes * size), lane)
             };
             let weights: Vec<Var> = (0..columns).map(load).collect();
             for (row, &start) in starts.iter().enumerate() {

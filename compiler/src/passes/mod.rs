@@ -1,6 +1,7 @@
 //! The passes that rewrite a graph into another graph, one a file.
 
 mod algebra;
+mod blocks;
 mod convolution;
 mod halves;
 mod isolate;
@@ -11,6 +12,7 @@ mod sink;
 mod split;
 mod winograd;
 
+pub use blocks::expand_blocks;
 pub use convolution::choose_layouts;
 pub use halves::widen_halves;
 pub use isolate::isolate;

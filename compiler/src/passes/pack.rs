@@ -50,10 +50,13 @@ pub fn pack_weights(graph: &Graph, cpu: &Cpu) -> Result<Graph> {
         match integer_words(cpu, types) {
             Some(kind) if tiled => integer_product(new, cpu, kind, a, b).map(Some),
             _ if accumulator == DType::F32 => {
-                let (a, b) = (new.cast(a, accumulator)?, new.cast(b, accumulator)?);
+                let a = new.cast(a, accumulator)?;
                 if tiled && new.is_constant(b) {
+                    // 16-bit weights keep their size, and the tile widens them.
+                    let b = if types.1.is_half() { b } else { new.cast(b, accumulator)? };
                     return product(new, cpu, Kind::Float, a, b, accumulator).map(Some);
                 }
+                let b = new.cast(b, accumulator)?;
                 new.emit(Op::MatMul { accumulator }, &[a, b]).map(Some)
             }
             _ => Ok(None),

@@ -67,6 +67,7 @@ fn kind_of(body: &Body) -> &'static str {
         Body::Stencil(_) => "depthwise",
         Body::RowBlock(_) => "row_block",
         Body::Sort { .. } => "sort",
+        Body::Records { .. } => "quantize",
     }
 }
 

@@ -239,5 +239,5 @@ macro_rules! files {
 files! {
     calls compare compare_unsigned control convert count_constant count_variable divide dot fail
     float_binary float_bits fma integer_binary known_values lanes masks narrow_store rounding shift
-    shuffle sqrt stride
+    shuffle sqrt stride widen_f16
 }

@@ -153,6 +153,13 @@ pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
             TensorType::new(DType::Bool, [0])
         }
         (Op::Call(_), _) => TensorType::new(DType::Bool, [0]),
+        (&Op::Tiled(Tiled::Records(bytes)), &[x]) => {
+            let blocks = whole_blocks(x, DType::F32, ACTIVATION_BLOCK)?;
+            TensorType::new(
+                DType::U8,
+                [blocks, Dim::product(&x.shape[..x.rank() - 1]), bytes.into()],
+            )
+        }
         (Op::Tiled(tiled), &[x, _]) => tiled_product(tiled, x)?,
         _ => bail!("the operation cannot take {} operands", operands.len()),
     })
@@ -238,6 +245,9 @@ fn tiled_product(tiled: &Tiled, x: &TensorType) -> Result<TensorType> {
     let (conv, columns) = match (tiled, &x.shape[..]) {
         (Tiled::MatMul { columns, accumulator }, [rows @ .., _]) => {
             return Ok(TensorType::new(*accumulator, rows.iter().chain([&Dim::from(*columns)])));
+        }
+        (Tiled::Blocks { columns, .. }, [_, rows, _]) => {
+            return Ok(TensorType::new(DType::F32, [rows, &Dim::from(*columns)]));
         }
         (Tiled::Depthwise(conv), [_, _, _, channels]) => (conv, channels.clone()),
         (Tiled::Winograd { conv, columns, .. }, [_, _, _, _]) => (conv, Dim::from(*columns)),

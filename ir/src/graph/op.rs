@@ -166,6 +166,15 @@ pub enum Tiled {
         /// The result's element type.
         accumulator: DType,
     },
+    /// Of `f32` rows `[m, k]`: their quantized blocks `[k / 32, m, bytes]`, with this many bytes.
+    Records(usize),
+    /// Of `Records`, and panels of weights that were stored in `encoding`: the `f32` `[m, columns]`.
+    Blocks {
+        /// How the weights were stored.
+        encoding: Encoding,
+        /// The columns that are not padding.
+        columns: usize,
+    },
     /// Each channel of `[n, height, width, c]` convolved with its own of `[rows, columns, c]`.
     Depthwise(Conv),
     /// A 3x3 convolution of `[n, height, width, c]` with stride 1, by Winograd's method, with
@@ -261,7 +270,7 @@ pub enum Op {
     /// Of (data, updates, indices as for `Gather`): the data, with each update in row-major order
     /// combined into, or else replacing, the element that `Gather` would read.
     Scatter(Option<Reduction>),
-    /// The `f32` values of the `u8` blocks along the last axis. It is never folded.
+    /// The `f32` values of the `u8` blocks along the last axis. A product keeps them as blocks.
     Dequantize(Encoding),
     /// Rounds `f32` activations as [`quantize`](crate::encoding::quantize) does. A product of this
     /// and dequantized weights is computed in integers.

@@ -87,6 +87,8 @@ impl fmt::Display for Op {
             Op::Quantize => f.write_str("quantize"),
             Op::Contiguous => f.write_str("contiguous"),
             Op::Tiled(Tiled::MatMul { .. }) => f.write_str("tiled_matmul"),
+            Op::Tiled(Tiled::Records(_)) => f.write_str("records"),
+            Op::Tiled(Tiled::Blocks { encoding, .. }) => write!(f, "block_matmul {encoding}"),
             Op::Tiled(Tiled::Depthwise(conv)) => write!(f, "depthwise {conv}"),
             Op::Tiled(Tiled::Winograd { conv, tile, .. }) => {
                 write!(f, "winograd tile {tile} {conv}")

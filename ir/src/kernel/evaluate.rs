@@ -77,6 +77,9 @@ pub(super) fn convert(conversion: Conversion, from: Lane, to: Lane, bits: u64) -
         (if is_signed { signed(from, bits).into() } else { i128::from(bits) }, float(from, bits));
     match (from.is_float(), to, is_signed) {
         _ if conversion == Conversion::Bits => bits,
+        _ if conversion == Conversion::Half => {
+            half::f16::from_bits(bits as u16).to_f32().to_bits().into()
+        }
         (true, Lane::I32, true) => real as i32 as u64,
         (true, Lane::I32, false) => (real as u32).into(),
         (true, Lane::I64, true) => real as i64 as u64,
@@ -93,9 +96,17 @@ pub(super) fn dot(dot: Dot, [sum, a, b]: [u64; 3]) -> u64 {
         let (a, b) = (a >> shift, b >> shift);
         match dot {
             Dot::I16 => i64::from(a as i16) * i64::from(b as i16),
-            Dot::U8I8 => i64::from(a as u8) * i64::from(b as i8),
+            Dot::U8I8 | Dot::U8I8Halves => i64::from(a as u8) * i64::from(b as i8),
             Dot::I8 => i64::from(a as i8) * i64::from(b as i8),
         }
     });
-    sum.wrapping_add_signed(products.sum())
+    if dot != Dot::U8I8Halves {
+        return sum.wrapping_add_signed(products.sum());
+    }
+    let products: Vec<i64> = products.collect();
+    let halves = products.chunks(2).zip([0, 16]).map(|(pair, shift)| {
+        let pair = (pair[0] + pair[1]).clamp(i16::MIN.into(), i16::MAX.into());
+        u64::from((sum >> shift).wrapping_add_signed(pair) as u16) << shift
+    });
+    halves.sum()
 }

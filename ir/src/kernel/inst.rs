@@ -60,9 +60,12 @@ pub enum Conversion {
     Unsigned,
     /// The same bits, between `i32` and `f32`, or `i64` and `f64`.
     Bits,
+    /// From the `f16` in the low half of an `i32` to the `f32` of the same value.
+    Half,
 }
 
-/// How the two `i32` factors of a dot product are split into smaller integers.
+/// How the two `i32` factors of a dot product are split into smaller integers. Only the last
+/// of these saturates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dot {
     /// Two `i16` by two `i16`.
@@ -71,6 +74,9 @@ pub enum Dot {
     U8I8,
     /// Four `i8` by four `i8`.
     I8,
+    /// Two `u8` by two `i8` in each half, summed apart: the pair saturates to an `i16`, and is then
+    /// added to that half of the sum, which wraps. It is exact for small factors.
+    U8I8Halves,
 }
 
 /// How one lane lies in memory. All but `Whole` go with `i32` lanes: a load extends, and a store
@@ -134,7 +140,7 @@ pub enum Inst {
     Insert(Var, Var, u8),
     /// The listed lanes of two vectors of one type, numbered through the first and then the second.
     Shuffle(Var, Var, Box<[u8]>),
-    /// Of (sum, a, b), `i32` vectors: the sum plus the products of the parts, without saturating.
+    /// Of (sum, a, b), `i32` vectors: the sum plus the products of the parts. See [`Dot`].
     Dot(Dot, Var, Var, Var),
     /// See [`Access`].
     Load(Access),

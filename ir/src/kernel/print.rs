@@ -32,8 +32,8 @@ words! {
         Xor "xor", Shl "shl", Shr "shr", ShrUnsigned "shr_unsigned"
     }
     CompareOp { Eq "eq", Ne "ne", Lt "lt", Le "le", LtUnsigned "lt_unsigned", LeUnsigned "le_unsigned" }
-    Conversion { Signed "convert", Unsigned "convert_unsigned", Bits "bitcast" }
-    Dot { I16 "dot_i16", U8I8 "dot_u8_i8", I8 "dot_i8" }
+    Conversion { Signed "convert", Unsigned "convert_unsigned", Bits "bitcast", Half "widen_f16" }
+    Dot { I16 "dot_i16", U8I8 "dot_u8_i8", I8 "dot_i8", U8I8Halves "dot_u8_i8_halves" }
     Memory { Whole "whole", I8 "i8", U8 "u8", I16 "i16", U16 "u16" }
 }
 

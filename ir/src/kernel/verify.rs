@@ -256,7 +256,11 @@ impl Verifier<'_> {
             Inst::Convert(conversion, a) => {
                 let from = self.ty(a)?.lane;
                 self.expect(&[a], from.by(ty.lanes))?;
-                let sizes_fit = conversion != Conversion::Bits || from.bits() == lane.bits();
+                let sizes_fit = match conversion {
+                    Conversion::Bits => from.bits() == lane.bits(),
+                    Conversion::Half => (from, lane) == (Lane::I32, Lane::F32),
+                    Conversion::Signed | Conversion::Unsigned => true,
+                };
                 number && from != Lane::Mask && from != lane && sizes_fit
             }
             Inst::Splat(a) => self.expect(&[a], lane.by(1)).map(|()| vector)?,

@@ -1,13 +1,14 @@
 //! Each routine compiled for each instruction set, and found by name.
 
-use tensorkiln_ir::Isa;
 use tensorkiln_ir::kernel::Dot;
+use tensorkiln_ir::{Encoding, Isa};
+use tensorkiln_lanes::blocks::{self as block_tile, Format};
 use tensorkiln_lanes::math::Math;
 use tensorkiln_lanes::tile::Kind;
 use tensorkiln_lanes::{depthwise as depthwise_tile, tile as product_tile};
 
 use super::vectors::{Avx2, Avx512, Vectors};
-use super::{depthwise, tile};
+use super::{blocks, depthwise, tile};
 
 /// Applies `math` in place to `count` values, rounded up to whole vectors.
 #[inline(always)]
@@ -57,13 +58,32 @@ macro_rules! find_tile {
     )*};
 }
 
+/// Returns from the function if `$name` is the block tile of some encoding, with this product.
+macro_rules! find_blocks {
+    ($name:ident, $lanes:ty, $features:literal, $dot:ident) => {
+        find_blocks!($name, $lanes, $features, $dot, Q8_0 Q4_0 Q5_0 Q4K Q5K Q6K);
+    };
+    ($name:ident, $lanes:ty, $features:literal, $dot:ident, $($encoding:ident)*) => {$({
+        const FORMAT: Format = Format { encoding: Encoding::$encoding, dot: Dot::$dot };
+        if $name == FORMAT.routine() {
+            return Some(routine!($lanes, $features, |l, args: &block_tile::Arguments| {
+                blocks::run(l, FORMAT, args)
+            }));
+        }
+    })*};
+}
+
 /// Returns from the function if `$name` is any routine for these lanes.
 macro_rules! find {
     ($name:ident, $isa:ident, $lanes:ty, $features:literal, $vnni:literal, $($vectors:literal)*) => {
         find_tile!($name, $lanes, $features, Kind::Float, $($vectors)*);
+        find_tile!($name, $lanes, $features, Kind::F16, $($vectors)*);
+        find_tile!($name, $lanes, $features, Kind::BF16, $($vectors)*);
+        find_blocks!($name, $lanes, $features, U8I8Halves);
         find_tile!($name, $lanes, $features, Kind::Integer(Dot::I16), $($vectors)*);
         if matches!($isa, Isa::Avx2Vnni | Isa::Avx512Vnni) {
             find_tile!($name, $lanes, $vnni, Kind::Integer(Dot::U8I8), $($vectors)*);
+            find_blocks!($name, $lanes, $vnni, U8I8);
         }
         if $name == depthwise_tile::ROUTINE {
             return Some(routine!($lanes, $features, |l, args: &depthwise_tile::Arguments| {
@@ -83,7 +103,7 @@ macro_rules! find {
 
 pub fn lookup(isa: Isa, name: &str) -> Option<*const u8> {
     if isa.lanes() == Avx2::LANES {
-        find!(name, isa, Avx2, "avx2,fma,f16c", "avx2,fma,avxvnni", 1 2);
+        find!(name, isa, Avx2, "avx2,fma,f16c", "avx2,fma,f16c,avxvnni", 1 2);
     }
     if isa.lanes() == Avx512::LANES {
         find!(name, isa, Avx512, "avx512f,avx512bw,avx512dq,avx512vl", "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", 1 2 3 4);

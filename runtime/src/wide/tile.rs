@@ -46,7 +46,8 @@ pub unsafe fn run<L: Vectors, const V: usize>(l: &L, kind: Kind, args: &Argument
             return;
         }
         // Together, a panel's tiles prefetch all of the next one.
-        let pace = (UNROLL * V * L::BYTES).div_ceil(args.rows.div_ceil(6)).min(64);
+        let pace =
+            (UNROLL * V * L::LANES * kind.panel_word().1).div_ceil(args.rows.div_ceil(6)).min(64);
         for index in 0..args.panels {
             let next = if index + 1 < args.panels { panel(index + 1).b } else { args.upcoming };
             let mut corner = Corner { ahead: (next, pace), ..panel(index) };
@@ -82,12 +83,14 @@ unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize>(
         let mut sums = [[[l.bits(0); V]; P]; R];
         let (mut b, (mut ahead, pace)) = (corner.b, corner.ahead);
         let (a_step, panel_stride) = (args.a_step, args.panel_stride);
+        let (read, vector_bytes) = (kind.panel_word().0, L::LANES * kind.panel_word().1);
         macro_rules! word {
             ($offset:ident) => {
                 for p in 0..P {
                     let mut columns = [l.bits(0); V];
                     for v in 0..V {
-                        columns[v] = l.load(b.offset(p as isize * panel_stride).add(v * L::BYTES));
+                        columns[v] =
+                            l.read(read, b.offset(p as isize * panel_stride).add(v * vector_bytes));
                     }
                     for r in 0..R {
                         let a = l.broadcast(rows[r].wrapping_offset($offset));
@@ -96,7 +99,7 @@ unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize>(
                         }
                     }
                 }
-                b = b.add(V * L::BYTES);
+                b = b.add(V * vector_bytes);
                 $offset += a_step;
             };
         }

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use tensorkiln_ir::kernel::Dot;
-use tensorkiln_lanes::Lanes;
+use tensorkiln_lanes::{Lanes, Read};
 
 /// Lanes that live in registers. A value of the type proves that the processor has them.
 ///
@@ -17,6 +17,7 @@ pub trait Vectors: Lanes + Copy {
     /// Claims that the processor has the instructions.
     unsafe fn assume() -> Self;
     unsafe fn load(&self, from: *const u8) -> Self::Vector;
+    unsafe fn read(&self, read: Read, from: *const u8) -> Self::Vector;
     /// The word at `from` in every lane.
     unsafe fn broadcast(&self, from: *const u8) -> Self::Vector;
     unsafe fn store(&self, to: *mut u8, value: Self::Vector);
@@ -90,11 +91,12 @@ impl Lanes for Avx2 {
         shift_right(a: Y, count: u32) -> Y =
             AVX2.back(_mm256_sra_epi32(AVX2.int(a), _mm_cvtsi32_si128(count as i32)));
         to_float(a: Y) -> Y = _mm256_cvtepi32_ps(AVX2.int(a));
-        // Only the routines for processors with VNNI ask for anything but `I16`.
+        // Only the routines for processors with VNNI ask for a dot of four bytes.
         dot(dot: Dot, sum: Y, a: Y, b: Y) -> Y = {
             let (sum, a, b) = (AVX2.int(sum), AVX2.int(a), AVX2.int(b));
             AVX2.back(match dot {
                 Dot::I16 => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)),
+                Dot::U8I8Halves => _mm256_add_epi16(sum, _mm256_maddubs_epi16(a, b)),
                 _ => _mm256_dpbusd_avx_epi32(sum, a, b),
             })
         };
@@ -110,6 +112,14 @@ impl Vectors for Avx2 {
 
     accesses! {
         load(from: *const u8) -> Y = _mm256_loadu_ps(from.cast());
+        read(read: Read, from: *const u8) -> Y = match read {
+            Read::Words => AVX2.load(from),
+            Read::Broadcast => AVX2.broadcast(from),
+            Read::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+            Read::BF16 => AVX2.back(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))),
+            Read::U8 => AVX2.back(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))),
+            Read::I8 => AVX2.back(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))),
+        };
         broadcast(from: *const u8) -> Y = _mm256_set1_ps(from.cast::<f32>().read_unaligned());
         store(to: *mut u8, value: Y) -> () = _mm256_storeu_ps(to.cast(), value);
         load_first(from: *const u8, count: usize) -> Y = _mm256_maskload_ps(from.cast(), AVX2.first(count));
@@ -158,11 +168,12 @@ impl Lanes for Avx512 {
         shift_right(a: Z, count: u32) -> Z =
             AVX512.back(_mm512_sra_epi32(AVX512.int(a), _mm_cvtsi32_si128(count as i32)));
         to_float(a: Z) -> Z = _mm512_cvtepi32_ps(AVX512.int(a));
-        // Only the routines for processors with VNNI ask for anything but `I16`.
+        // Only the routines for processors with VNNI ask for a dot of four bytes.
         dot(dot: Dot, sum: Z, a: Z, b: Z) -> Z = {
             let (sum, a, b) = (AVX512.int(sum), AVX512.int(a), AVX512.int(b));
             AVX512.back(match dot {
                 Dot::I16 => _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)),
+                Dot::U8I8Halves => _mm512_add_epi16(sum, _mm512_maddubs_epi16(a, b)),
                 _ => _mm512_dpbusd_epi32(sum, a, b),
             })
         };
@@ -178,6 +189,14 @@ impl Vectors for Avx512 {
 
     accesses! {
         load(from: *const u8) -> Z = _mm512_loadu_ps(from.cast());
+        read(read: Read, from: *const u8) -> Z = match read {
+            Read::Words => AVX512.load(from),
+            Read::Broadcast => AVX512.broadcast(from),
+            Read::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
+            Read::BF16 => AVX512.back(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))),
+            Read::U8 => AVX512.back(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))),
+            Read::I8 => AVX512.back(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))),
+        };
         broadcast(from: *const u8) -> Z = _mm512_set1_ps(from.cast::<f32>().read_unaligned());
         store(to: *mut u8, value: Z) -> () = _mm512_storeu_ps(to.cast(), value);
         load_first(from: *const u8, count: usize) -> Z =

@@ -1,0 +1,248 @@
+//! The block tile: rows of 8-bit activations times a panel of block-quantized weights.
+//!
+//! A panel has one column in each lane, so no sum ever crosses lanes. A block of 32 weights of
+//! each column is decoded into registers once, and then meets every row. All encodings are read
+//! as `scale * value + minimum`, with small values that are never negative, since x86 multiplies
+//! unsigned bytes by signed ones. The minimum then needs only the sum of the activations.
+//!
+//! A panel is a run of units, each one block of the encoding for every column. A unit has, each
+//! item repeated for all columns: the `f16` factors; for the K encodings, two bytes for each block
+//! of 32; and for each block of 32, its words. Step `j` of a block is its values `4j..4j + 4`, one
+//! in each byte of a word. With 8 bits, word `j` is step `j`. With fewer, the low nibbles of word
+//! `j` are step `j` and the high ones step `j + 4`, and further words hold the other bits: those
+//! of successive steps from each byte's lowest bit up.
+
+// Indices, not iterators: the steps must unroll into registers even in this generic form.
+#![allow(clippy::needless_range_loop)]
+
+use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
+use tensorkiln_ir::kernel::Dot;
+use tensorkiln_ir::{Encoding, Isa};
+
+use crate::{Lanes, Memory, Read};
+
+/// The most rows of one call. Their sums stay on the stack.
+pub const MAX_ROWS: usize = 64;
+
+/// How far ahead of the weights in use their lines are prefetched.
+pub const PREFETCH_BYTES: usize = 2048;
+
+const STEPS: usize = ACTIVATION_BLOCK / 4;
+
+/// Where the parts of one block of one row's activations are. Its 32 `i8` come first.
+pub mod record {
+    /// The `f32` scale.
+    pub const SCALE: usize = 32;
+    /// The sum of the block's values, as an `f32` and scaled.
+    pub const SUM: usize = 36;
+    /// The same for each half of the block.
+    pub const HALF_SUMS: [usize; 2] = [40, 44];
+    /// The size of the record.
+    pub const BYTES: usize = 48;
+}
+
+/// An encoding, and the instruction that multiplies it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Format {
+    /// How the weights were stored.
+    pub encoding: Encoding,
+    /// The product of bytes.
+    pub dot: Dot,
+}
+
+/// One block of 32 of each column of a panel.
+#[derive(Clone, Copy)]
+pub struct Decoded<V> {
+    values: [V; STEPS],
+    /// The high nibbles, where the products of whole bytes would saturate.
+    upper: [V; STEPS],
+    /// For each half of the block.
+    scales: [V; 2],
+    minimums: [V; 2],
+}
+
+impl Format {
+    /// The fastest exact format on `isa`.
+    pub const fn new(encoding: Encoding, isa: Isa) -> Self {
+        let dot = match isa {
+            Isa::Sse42 | Isa::Avx2 | Isa::Avx512 => Dot::U8I8Halves,
+            Isa::Sse2 | Isa::Avx2Vnni | Isa::Avx512Vnni => Dot::U8I8,
+            Isa::Neon | Isa::NeonDot => Dot::I8,
+        };
+        Self { encoding, dot }
+    }
+
+    /// The name of the routine `void (const Arguments *)`.
+    pub fn routine(self) -> String {
+        format!("tk_blocks_{}_{:?}", self.encoding, self.dot).to_lowercase()
+    }
+
+    /// The bits of one value, which is also the words of one column's block of 32.
+    #[inline(always)]
+    pub const fn bits(self) -> usize {
+        match self.encoding {
+            Encoding::Q4_0 | Encoding::Q4K => 4,
+            Encoding::Q5_0 | Encoding::Q5K => 5,
+            Encoding::Q6K => 6,
+            Encoding::Q8_0 => 8,
+        }
+    }
+
+    /// Whether packed values are the encoding's own `i8`, rather than those plus 128.
+    #[inline(always)]
+    pub const fn is_signed(self) -> bool {
+        self.bits() == 8 && matches!(self.dot, Dot::I8)
+    }
+
+    /// The blocks of 32 in a unit.
+    #[inline(always)]
+    pub const fn blocks(self) -> usize {
+        self.encoding.block_len() / ACTIVATION_BLOCK
+    }
+
+    /// Where a unit's two bytes for each block start, in a panel of `width` columns.
+    #[inline(always)]
+    pub const fn small_scales(self, width: usize) -> usize {
+        2 * self.encoding.factor_offsets().len() * width
+    }
+
+    /// Where a unit's words start.
+    #[inline(always)]
+    pub const fn words(self, width: usize) -> usize {
+        self.small_scales(width) + if self.blocks() > 1 { 2 * self.blocks() * width } else { 0 }
+    }
+
+    /// The bytes of the words of one block.
+    #[inline(always)]
+    pub const fn block_bytes(self, width: usize) -> usize {
+        4 * self.bits() * width
+    }
+
+    /// The bytes of one unit.
+    #[inline(always)]
+    pub const fn unit_bytes(self, width: usize) -> usize {
+        self.words(width) + self.blocks() * self.block_bytes(width)
+    }
+
+    #[inline(always)]
+    const fn is_split(self) -> bool {
+        self.bits() == 8 && matches!(self.dot, Dot::U8I8Halves)
+    }
+
+    /// Decodes one block, from the start of its unit, its own two bytes and its own words.
+    #[inline(always)]
+    pub fn decode<L: Lanes, M: Memory<L>>(
+        self,
+        l: &L,
+        width: usize,
+        [unit, small, words]: &[M; 3],
+    ) -> Decoded<L::Vector> {
+        let (zero, nibbles) = (l.bits(0), l.bits(0x0f0f_0f0f));
+        let mut stored = [zero; STEPS];
+        for word in 0..self.bits() {
+            stored[word] = words.read(l, Read::Words, 4 * width * word);
+        }
+        let (mut values, mut upper) = (stored, stored);
+        for step in 0..STEPS {
+            if self.is_split() {
+                values[step] = l.and(stored[step], nibbles);
+                upper[step] = l.and(l.shift_right(stored[step], 4), nibbles);
+            } else if self.bits() < 8 {
+                let word = stored[step % 4];
+                values[step] = l.and(if step < 4 { word } else { l.shift_right(word, 4) }, nibbles);
+            }
+            if let extra @ (1 | 2) = self.bits() - 4 {
+                let (word, place) = (stored[4 + step * extra / 8], (step * extra % 8) as u32);
+                let moved = if place <= 4 {
+                    l.shift_left(word, 4 - place)
+                } else {
+                    l.shift_right(word, place - 4)
+                };
+                let mask = l.bits(if extra == 1 { 0x1010_1010 } else { 0x3030_3030 });
+                values[step] = l.or(values[step], l.and(moved, mask));
+            }
+        }
+        let factor = unit.read(l, Read::F16, 0);
+        let middle =
+            l.float(if self.is_signed() { 0.0 } else { -((1 << (self.bits() - 1)) as f32) });
+        let (scales, minimums) = match self.encoding {
+            Encoding::Q4K | Encoding::Q5K => {
+                let scale = l.mul(factor, l.to_float(small.read(l, Read::U8, 0)));
+                let down = l.sub(zero, unit.read(l, Read::F16, 2 * width));
+                ([scale; 2], [l.mul(down, l.to_float(small.read(l, Read::U8, width))); 2])
+            }
+            Encoding::Q6K => {
+                let first = l.mul(factor, l.to_float(small.read(l, Read::I8, 0)));
+                let second = l.mul(factor, l.to_float(small.read(l, Read::I8, width)));
+                ([first, second], [l.mul(first, middle), l.mul(second, middle)])
+            }
+            _ => ([factor; 2], [l.mul(factor, middle); 2]),
+        };
+        Decoded { values, upper, scales, minimums }
+    }
+
+    /// `sum` plus the products of a block's columns with one row's record.
+    #[inline(always)]
+    pub fn accumulate<L: Lanes>(
+        self,
+        l: &L,
+        block: &Decoded<L::Vector>,
+        row: &impl Memory<L>,
+        mut sum: L::Vector,
+    ) -> L::Vector {
+        let zero = l.bits(0);
+        let parts = if matches!(self.encoding, Encoding::Q6K) { 2 } else { 1 };
+        // The steps whose products a 16-bit sum can hold: 8 * 2 * 15 * 127 is below 2^15.
+        let run = if self.is_split() { STEPS } else { (128 >> self.bits()).max(1) };
+        let row_scale = row.read(l, Read::Broadcast, record::SCALE);
+        for part in 0..parts {
+            let (mut whole, mut low, mut high) = (zero, zero, zero);
+            for within in 0..STEPS / parts {
+                let step = part * STEPS / parts + within;
+                let activations = row.read(l, Read::Broadcast, 4 * step);
+                if !matches!(self.dot, Dot::U8I8Halves) {
+                    whole = l.dot(self.dot, whole, block.values[step], activations);
+                    continue;
+                }
+                low = l.dot(self.dot, low, block.values[step], activations);
+                if self.is_split() {
+                    high = l.dot(self.dot, high, block.upper[step], activations);
+                }
+                if (step + 1).is_multiple_of(run) {
+                    (whole, low) = (l.dot(Dot::I16, whole, low, l.bits(0x0001_0001)), zero);
+                }
+            }
+            if self.is_split() {
+                whole = l.dot(Dot::I16, whole, high, l.bits(0x0010_0010));
+            }
+            if !self.is_signed() {
+                let total = if parts == 1 { record::SUM } else { record::HALF_SUMS[part] };
+                sum = l.mul_add(block.minimums[part], row.read(l, Read::Broadcast, total), sum);
+            }
+            sum = l.mul_add(l.to_float(whole), l.mul(block.scales[part], row_scale), sum);
+        }
+        sum
+    }
+}
+
+/// One call of the block tile: some rows by some panels, over all of `k`. Distances are bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Arguments {
+    /// The first row's first record. The other rows' follow without gaps.
+    pub records: *const u8,
+    /// From a row's record to that of its next block.
+    pub block_stride: usize,
+    /// The number of rows, from 1 to [`MAX_ROWS`].
+    pub rows: usize,
+    /// The first panel. The others follow without gaps.
+    pub b: *const u8,
+    /// The units of each panel.
+    pub units: usize,
+    /// The number of panels.
+    pub panels: usize,
+    /// The results: for each row, the columns of one panel after another.
+    pub c: *mut u8,
+    /// From one row of results to the next.
+    pub c_stride: isize,
+}
