@@ -209,7 +209,15 @@ impl Translator<'_> {
         let ((lane, spelled), lanes) =
             (element(access.memory, self.ty(value)), self.ty(value).lanes);
         let stored = if lanes == 1 { lane.to_owned() } else { vector(lanes, lane) };
-        let value = self.cast("trunc", &self.get(value), &stored);
+        let (ty, selected, mut value) =
+            (self.ty(value), self.selections.contains(value), self.get(value));
+        if selected && lanes > 1 && ty.lane.is_float() && !self.isa.is_arm() {
+            // LLVM turns a selection that is stored over its own operand, such as a ReLU in place,
+            // into a masked store. The fence emits nothing, and hides the pattern.
+            value =
+                self.intrinsic(&stored, &format!("arithmetic.fence.v{lanes}{spelled}"), &[&value]);
+        }
+        let value = self.cast("trunc", &value, &stored);
         let pointer = self.pointer(access.address, access.offset);
         let plain = |this: &mut Self, value: Operand| {
             this.line(format_args!("store {value}, {pointer}, align 1"));

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Display, Write};
 
-use cranelift_entity::SecondaryMap;
+use cranelift_entity::{EntitySet, SecondaryMap};
 use tensorkiln_ir::Isa;
-use tensorkiln_ir::kernel::{Block, Callee, Carried, Function, Inst, Lane, Statement, Type, Var};
+use tensorkiln_ir::kernel::{
+    BinaryOp, Block, Callee, Carried, Function, Inst, Lane, Statement, Type, Var,
+};
 
 use crate::memory::{self, Pointer};
 
@@ -76,6 +78,8 @@ pub(crate) struct Translator<'a> {
     pub(crate) isa: Isa,
     /// How each value that serves as an address is formed as a pointer.
     pub(crate) pointers: SecondaryMap<Var, Option<Pointer>>,
+    /// The values that are one of their operands, lane by lane.
+    pub(crate) selections: EntitySet<Var>,
     function: &'a Function,
     text: &'a mut String,
     declarations: &'a mut BTreeSet<String>,
@@ -95,10 +99,11 @@ pub(crate) fn function(
     declarations: &mut BTreeSet<String>,
 ) {
     let (pointers, label) = (memory::plan_pointers(function), String::new());
-    let (constants, names) = Default::default();
+    let (selections, constants, names) = Default::default();
     let mut this = Translator {
         isa,
         pointers,
+        selections,
         function,
         text,
         declarations,
@@ -221,6 +226,12 @@ impl Translator<'_> {
             Statement::Let(var, inst) => {
                 if let Inst::Constant(bits) = *inst {
                     self.constants[*var] = Some(bits);
+                }
+                if matches!(
+                    inst,
+                    Inst::Select(..) | Inst::Binary(BinaryOp::Min | BinaryOp::Max, ..)
+                ) {
+                    self.selections.insert(*var);
                 }
                 self.names[*var] = Some(self.inst(inst, self.ty(*var)).name);
                 self.define_pointers(&[*var]);

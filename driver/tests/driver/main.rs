@@ -6,6 +6,7 @@ mod blocks;
 mod cache;
 mod calls;
 mod graphs;
+mod instructions;
 mod kernel_files;
 mod kernel_text;
 mod lifetimes;
