@@ -8,8 +8,8 @@ use tensorkiln_driver::runtime::{CallOptions, HostFunction, Input, Workspace, po
 use tensorkiln_driver::{Backend, Options, compile};
 use tensorkiln_ir::{Array, DType, Error};
 
-use crate::backends;
 use crate::models::*;
+use crate::{backends, fences};
 
 #[test]
 fn inputs_that_do_not_fit_are_named() {
@@ -79,7 +79,7 @@ fn env_funcs_state_and_sizes_from_data() {
     };
     let x = Array::vector(vec![1.0_f32, -2.0, 3.0, -4.0]);
     for (backend, fenced) in
-        backends().into_iter().flat_map(|backend| [(backend, false), (backend, true)])
+        backends().into_iter().flat_map(|backend| [(backend, false), (backend, fences())])
     {
         let mut options = options(backend, 1);
         options.settings.fenced = fenced;

@@ -21,7 +21,7 @@ use tensorkiln_driver::{Backend, generate};
 use tensorkiln_ir::Isa;
 use tensorkiln_ir::kernel::{Interpreter, Module};
 
-use crate::{backends, cross_tools};
+use crate::{backends, cross_tools, fences};
 
 /// Enough for each pair of 24 values, and a multiple of every width that the files use.
 const LANES: usize = 576;
@@ -102,11 +102,13 @@ fn interpret(module: &Module, id: usize, case: &Case) -> Outcome {
 
 fn run_here(module: &Module, cases: &[Case], isa: Isa, backend: Backend) -> Vec<Outcome> {
     type Test = unsafe extern "C" fn(*mut u8, *const u8, *const u8, *const u8, usize) -> i32;
+    let allocate = if fences() { Buffer::fenced } else { Buffer::zeroed };
     let code = generate(module, isa, backend).unwrap();
     let outcomes = cases.iter().enumerate().map(|(id, case)| {
-        let mut out = Buffer::fenced(case.inputs[0].len()).unwrap();
+        let mut out = allocate(case.inputs[0].len()).unwrap();
+        out.fill(0xff);
         let [a, b, c] = case.inputs.each_ref().map(|input| {
-            let mut buffer = Buffer::fenced(input.len()).unwrap();
+            let mut buffer = allocate(input.len()).unwrap();
             buffer.copy_from_slice(input);
             buffer
         });

@@ -25,3 +25,9 @@ fn backends() -> Vec<Backend> {
 fn cross_tools() -> bool {
     std::env::var_os("TENSORKILN_TEST_CROSS").is_some()
 }
+
+/// Whether buffers may end at an unreadable page. qemu 7.2 faults on the masked-off lanes of an
+/// AVX2 load, as no processor does, so `scripts/emulated-tests.sh` turns that off for Haswell.
+fn fences() -> bool {
+    std::env::var_os("TENSORKILN_TEST_UNFENCED").is_none()
+}

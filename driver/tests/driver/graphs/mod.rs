@@ -14,7 +14,11 @@ use tensorkiln_ops::Builder;
 
 /// Each distinct way in which this machine can run a graph.
 pub fn configurations() -> Vec<Options> {
-    let on = |threads, fenced| Settings { threads, fenced, ..Settings::default() };
+    let on = |threads, fenced| Settings {
+        threads,
+        fenced: fenced && crate::fences(),
+        ..Settings::default()
+    };
     let mut all =
         vec![Options { wide_routines: true, settings: on(2, false), ..Options::default() }];
     let oldest = [Isa::Sse2, Isa::Neon].into_iter().find(|&isa| host_supports(isa));

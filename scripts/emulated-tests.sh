@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Runs the compiler's tests under qemu as two older x86-64 processors, so that an instruction
+# which they lack is a crash. Arguments choose tests by name.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# Built as scripts/test.sh builds it, so that nothing is compiled twice.
+binary=$(cargo test --locked --workspace --all-features --test driver --no-run 2>&1 |
+    sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
+# These start other programs, which would not be emulated.
+skipped=(--skip lifetimes:: --skip objects::)
+unset TENSORKILN_TEST_CROSS
+
+qemu-x86_64 -cpu Nehalem "$binary" "${skipped[@]}" "$@"
+TENSORKILN_TEST_UNFENCED=1 qemu-x86_64 -cpu Haswell,check=off "$binary" "${skipped[@]}" "$@"
