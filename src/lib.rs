@@ -1,1 +1,57 @@
 //! A native compiler for tensor graphs on CPUs.
+//!
+//! Write a function on [`Tensor`]s and wrap it in [`jit`], or load an ONNX model as a [`Graph`].
+//! Either way you get a [`CompiledFunction`]: fused, vectorized machine code for this processor.
+//!
+//! ```
+//! use tensorkiln::{Tensor, jit};
+//!
+//! let weights = Tensor::from([[1.0f32, -1.0], [2.0, 0.5]]);
+//! let layer = jit(move |x: &Tensor| (x.matmul(&weights) + 0.5).relu());
+//! let y = layer.call(&Tensor::from([[1.0f32, 1.0]]))?;
+//! assert_eq!(y.to_vec::<f32>()?, [3.5, 0.0]);
+//! # Ok::<(), tensorkiln::Error>(())
+//! ```
+//!
+//! | Cargo feature | What it adds |
+//! |---|---|
+//! | `cli` (default) | The `tensorkiln` program |
+//! | `llvm` | [`Backend::Llvm`] and [`Backend::Tiered`], which need LLVM 22 |
+//! | `ndarray` | Conversions to and from that crate's arrays |
+
+mod cancel;
+mod dtype;
+mod env_func;
+mod error;
+mod exclusive;
+mod function;
+mod graph;
+#[doc(hidden)]
+pub mod internal;
+mod options;
+mod recent;
+mod shape;
+mod tensor;
+mod trace;
+mod tree;
+mod variable;
+mod view;
+
+pub use cancel::CancelToken;
+pub use dtype::{DType, Element, Number};
+pub use env_func::{Any, EnvFunc, EnvFuncBuilder};
+pub use error::{Error, Result};
+pub use function::{
+    Action, CompiledFunction, KernelCall, KernelFn, Runner, Sequence, State, jit, jit_with,
+    try_jit, try_jit_with,
+};
+pub use graph::{Graph, LoadOptions, Port};
+pub use half::{bf16, f16};
+pub use options::{Backend, Options};
+pub use shape::{Axes, Dim, IntoShape, TensorType};
+pub use tensor::{Operand, Tensor, Window};
+pub use tensorkiln_derive::Tree;
+pub use trace::{cond, while_loop};
+pub use tree::{Arguments, Flattener, Parser, Tree, flatten, map_tensors};
+pub use variable::Variable;
+pub use view::{OutputBuffer, TensorView};

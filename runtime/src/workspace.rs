@@ -49,6 +49,12 @@ impl Workspace {
         Ok(workspace)
     }
 
+    /// The bytes of the arena that it holds.
+    #[inline]
+    pub fn arena_bytes(&self) -> usize {
+        self.arena.bytes()
+    }
+
     /// The shape of an output for the last sizes, unless it depends on data.
     #[inline]
     pub fn output_shape(&self, output: usize) -> Option<&[usize]> {

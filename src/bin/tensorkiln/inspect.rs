@@ -1,0 +1,110 @@
+//! `tensorkiln inspect`.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use tensorkiln::{Graph, Result, internal};
+use tensorkiln_driver::{self as driver, Listing};
+use tensorkiln_ir::Op;
+
+use crate::flags::Flags;
+use crate::inputs::Named;
+use crate::model::Model;
+use crate::terminal::{print, with_progress};
+
+/// Show a model, or a stage of compiling it
+#[derive(Args)]
+pub struct Inspect {
+    /// An ONNX model or a saved graph
+    model: PathBuf,
+    /// What to show
+    #[arg(long, value_enum, default_value = "summary")]
+    emit: Emit,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Emit {
+    /// Inputs, outputs, state, metadata, and counts of operations and weights
+    Summary,
+    /// The graph of primitives, as imported
+    Graph,
+    /// The graph's nodes, grouped into kernels
+    Fused,
+    /// The kernel IR
+    Kernels,
+    /// Each call with its origin, function, buffers and offset in params
+    Sequence,
+    /// Cranelift's IR
+    Clif,
+    /// LLVM's IR
+    Llvm,
+    /// The back end's machine instructions
+    Asm,
+    /// The graph, for Graphviz
+    Dot,
+}
+
+impl Inspect {
+    pub fn execute(&self, flags: &Flags) -> Result<()> {
+        let graph = Model::open(&self.model)?.load(flags, &Named::new(), false)?.graph;
+        print(with_progress("compiling", || describe(&graph, self.emit, flags))?)
+    }
+}
+
+pub fn describe(graph: &Graph, emit: Emit, flags: &Flags) -> Result<String> {
+    let (nodes, options) = (internal::ir_graph(graph), internal::driver_options(&flags.options())?);
+    let listing = match emit {
+        Emit::Summary => return Ok(summary(graph)),
+        Emit::Graph => return Ok(graph.to_string()),
+        Emit::Dot => return Ok(nodes.to_dot()),
+        Emit::Fused => return Ok(driver::explain(nodes, &options)?.1),
+        Emit::Kernels => Listing::Kernels,
+        Emit::Sequence => Listing::Sequence,
+        Emit::Clif => Listing::Clif,
+        Emit::Llvm => Listing::Llvm,
+        Emit::Asm => Listing::Assembly,
+    };
+    Ok(driver::listing(nodes, &options, listing)?)
+}
+
+fn summary(graph: &Graph) -> String {
+    let (mut counts, mut weights) = (BTreeMap::<String, usize>::new(), HashSet::new());
+    let mut pending = vec![internal::ir_graph(graph)];
+    while let Some(graph) = pending.pop() {
+        for node in graph.nodes() {
+            pending.extend(node.op.bodies().iter().map(|body| &**body));
+            match &node.op {
+                Op::Constant(array) => _ = weights.insert(array.bytes().identity()),
+                Op::Input(..) | Op::Result(_) => {}
+                op => {
+                    *counts
+                        .entry(op.to_string().split(' ').next().unwrap_or_default().to_owned())
+                        .or_default() += 1
+                }
+            }
+        }
+    }
+    let state = graph
+        .states()
+        .filter_map(|(name, value)| Some(format!("{}: {}", name.escape_debug(), value.ty().ok()?)));
+    let metadata =
+        graph.metadata().iter().map(|(key, value)| format!("{}: {value:?}", key.escape_debug()));
+    let sections: [(&str, Vec<String>); 6] = [
+        ("inputs", graph.inputs().iter().map(ToString::to_string).collect()),
+        ("outputs", graph.outputs().iter().map(ToString::to_string).collect()),
+        ("state", state.collect()),
+        ("metadata", metadata.collect()),
+        ("operations", counts.iter().map(|(name, count)| format!("{name}: {count}")).collect()),
+        (
+            "constants",
+            vec![format!("{} bytes", weights.iter().map(|(_, bytes)| bytes).sum::<usize>())],
+        ),
+    ];
+    let mut text = String::new();
+    for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
+        let _ = writeln!(text, "{title}\n  {}", lines.join("\n  "));
+    }
+    text
+}

@@ -1,0 +1,69 @@
+//! The `tensorkiln` program. Each command has a file of its own.
+
+mod bench;
+mod check;
+mod flags;
+mod inputs;
+mod inspect;
+mod model;
+mod run;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tensorkiln::{Backend, Result};
+
+/// Compiles tensor graphs to native code, and runs them.
+#[derive(Parser)]
+#[command(name = "tensorkiln")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    flags: flags::Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Run),
+    Check(check::Check),
+    Bench(bench::Bench),
+    Inspect(inspect::Inspect),
+    /// Print a script that completes this program's arguments in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+fn version() -> String {
+    let backends = if Backend::Llvm.is_available() { "cranelift, llvm" } else { "cranelift" };
+    let isa =
+        tensorkiln_runtime::host_cpu(None).map_or("none that is supported", |cpu| cpu.isa.name());
+    format!("{}\nback ends: {backends}\ninstruction set: {isa}", env!("CARGO_PKG_VERSION"))
+}
+
+fn execute(Cli { command, flags }: Cli) -> Result<()> {
+    match command {
+        Command::Run(run) => run.execute(&flags),
+        Command::Check(check) => check.execute(&flags),
+        Command::Bench(bench) => bench.execute(&flags),
+        Command::Inspect(inspect) => inspect.execute(&flags),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tensorkiln", &mut script);
+            terminal::print(String::from_utf8_lossy(&script))
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let matches = Cli::command().version(&*version().leak()).get_matches();
+    match execute(Cli::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit())) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::tell(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

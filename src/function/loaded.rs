@@ -1,0 +1,214 @@
+//! Functions that are made from a graph.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tensorkiln_ir::{self as ir, ensure};
+use tensorkiln_runtime::Executable;
+
+use super::native::{Native, inputs_of};
+use super::{CompiledFunction, Source, taken};
+use crate::tensor::{apply_many, origin};
+use crate::{
+    Error, Graph, Options, OutputBuffer, Port, Result, Tensor, TensorView, Variable, trace,
+};
+
+pub(super) struct Loaded {
+    /// With the state as it was at first.
+    pub(super) graph: Graph,
+    native: Arc<Native>,
+    is_taken: AtomicBool,
+}
+
+impl Loaded {
+    #[inline]
+    pub(super) fn native(&self) -> Result<&Arc<Native>> {
+        if self.is_taken.load(Ordering::Relaxed) { Err(taken()) } else { Ok(&self.native) }
+    }
+
+    fn call(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (native, inputs) = (self.native()?, Vec::from_iter(inputs));
+        if trace::is_active() {
+            return self.inline(&inputs);
+        }
+        Ok(native.call(None, inputs_of(&inputs)?.into_iter(), None)?.into_vec())
+    }
+
+    /// Adds the graph to the function that is being captured.
+    fn inline(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let Native { functions, variables, .. } = &*self.native;
+        let taken = self.graph.inputs().len();
+        ensure!(taken == inputs.len(), "the function has {taken} inputs, but got {}", inputs.len());
+        trace::with(|trace| functions.iter().try_for_each(|function| trace.bind(function)))?;
+        let state: Vec<Tensor> = variables.iter().map(Variable::get).collect();
+        let operands = [inputs, &Vec::from_iter(&state)].concat();
+        let mut outputs = apply_many(origin("a graph's call"), &operands, |b, values| {
+            b.inline(self.graph.ir(), values)
+        })?;
+        let state = outputs.split_off(outputs.len() - variables.len());
+        variables.iter().zip(state).try_for_each(|(variable, value)| variable.try_set(value))?;
+        Ok(outputs)
+    }
+
+    pub(super) fn arena_bytes(&self, inputs: &[&Tensor]) -> Result<usize> {
+        self.native()?.arena_bytes(&inputs_of(inputs)?)
+    }
+
+    pub(super) fn take_graph(&self) -> Result<Graph> {
+        let graph = self.native()?.graph_with_state(self.graph.ir().clone())?;
+        if self.is_taken.swap(true, Ordering::Relaxed) { Err(taken()) } else { Ok(graph) }
+    }
+}
+
+/// The methods of a function that is made from a graph. For one that is made by `jit` they fail,
+/// or list nothing: [`CompiledFunction::take_graph`] gives its graph.
+///
+/// ```
+/// use tensorkiln::{CompiledFunction, OutputBuffer, Tensor, TensorView, jit};
+/// let f = jit(|x: &Tensor| x.sum(1));
+/// f.call(&Tensor::from([[0.0f32; 2]; 2]))?;
+/// let f = CompiledFunction::from_graph(f.take_graph()?)?;
+/// assert_eq!(f.inputs()[0].to_string(), "input: f32[2, 2]");
+///
+/// let input = TensorView::new(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2]);
+/// assert_eq!(f.call_named(&[("input", input)])?[0].to_vec::<f32>()?, [3.0, 7.0]);
+///
+/// let mut sums = vec![0.0f32; f.output_shapes(&[input])?[0].iter().product()];
+/// f.call_into(&[input], &mut [OutputBuffer::new(&mut sums)])?;
+/// assert_eq!(sums, [3.0, 7.0]);
+/// # Ok::<(), tensorkiln::Error>(())
+/// ```
+impl CompiledFunction {
+    /// Compiles a graph. The function is born Compiled and has no callable, so inputs that do not
+    /// fit the graph are refused. It has a state of its own, which starts as the graph's.
+    pub fn from_graph(graph: Graph) -> Result<Self> {
+        Self::from_graph_with(graph, Options::new())
+    }
+
+    /// As [`CompiledFunction::from_graph`], with [`Options`].
+    pub fn from_graph_with(graph: Graph, options: Options) -> Result<Self> {
+        let graph = graph.with_sizes(&options.dims)?;
+        let variables =
+            graph.states().map(|(name, value)| Variable::new(name, value.clone())).collect();
+        let native =
+            Arc::new(Native::new(graph.ir(), graph.functions().to_vec(), variables, &options)?);
+        let loaded = Loaded { graph, native, is_taken: AtomicBool::new(false) };
+        Ok(Self(Source::Graph(Box::new(loaded), Loaded::call)))
+    }
+
+    #[inline]
+    pub(super) fn loaded(&self) -> Result<&Loaded> {
+        match &self.0 {
+            Source::Graph(loaded, _) => Ok(loaded),
+            Source::Callable(_) => {
+                Err(Error::new("this needs a function that is made from a graph"))
+            }
+        }
+    }
+
+    /// The inputs, in the order that a call takes them.
+    pub fn inputs(&self) -> &[Port] {
+        self.loaded().map_or(&[], |loaded| loaded.graph.inputs())
+    }
+
+    /// The outputs, in the order that a call gives them.
+    pub fn outputs(&self) -> &[Port] {
+        self.loaded().map_or(&[], |loaded| loaded.graph.outputs())
+    }
+
+    /// The keys and values that the model carries.
+    pub fn metadata(&self) -> &[(String, String)] {
+        self.loaded().map_or(&[], |loaded| loaded.graph.metadata())
+    }
+
+    /// Calls the function on borrowed memory, without a copy.
+    pub fn call_views(&self, inputs: &[TensorView<'_>]) -> Result<Vec<Tensor>> {
+        Ok(self
+            .loaded()?
+            .native()?
+            .call(None, inputs.iter().map(TensorView::input), None)?
+            .into_vec())
+    }
+
+    /// As [`CompiledFunction::call_views`], with the inputs by name, in any order.
+    pub fn call_named(&self, inputs: &[(&str, TensorView<'_>)]) -> Result<Vec<Tensor>> {
+        let ports = self.loaded()?.graph.inputs();
+        let names = || Vec::from_iter(ports.iter().map(Port::name));
+        for (position, (name, _)) in inputs.iter().enumerate() {
+            ensure!(
+                ports.iter().any(|port| port.name() == *name),
+                "there is no input {name:?}; the inputs are {:?}",
+                names()
+            );
+            ensure!(
+                inputs[..position].iter().all(|(other, _)| other != name),
+                "input {name:?} is given twice"
+            );
+        }
+        let find = |port: &Port| {
+            let given = inputs.iter().find(|(name, _)| *name == port.name()).map(|&(_, view)| view);
+            given.ok_or_else(|| Error::new(format!("input {:?} is missing", port.name())))
+        };
+        self.call_views(&ports.iter().map(find).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// Calls the function on borrowed memory, into buffers that the caller can reuse. After an
+    /// error their contents mean nothing.
+    #[inline]
+    pub fn call_into(
+        &self,
+        inputs: &[TensorView<'_>],
+        outputs: &mut [OutputBuffer<'_>],
+    ) -> Result<()> {
+        self.loaded()?.native()?.call_into(inputs.iter().map(TensorView::input), outputs)
+    }
+
+    /// The shape of each output for these inputs. It fails if one depends on their data.
+    pub fn output_shapes(&self, inputs: &[TensorView<'_>]) -> Result<Vec<Vec<usize>>> {
+        let native = self.loaded()?.native()?;
+        let executable: &Executable = &native.compiled;
+        let prepared = native.prepare(executable, None, inputs.iter().map(TensorView::input))?;
+        let shape = |(position, (name, _)): (usize, &(String, ir::TensorType))| {
+            let shape = prepared.output_shape(position).map(<[usize]>::to_vec);
+            shape.ok_or_else(|| Error::new(format!("the shape of output {name:?} depends on data")))
+        };
+        native.outputs(executable).iter().enumerate().map(shape).collect()
+    }
+
+    /// The part of the function's state that is called `name`.
+    pub fn variable(&self, name: &str) -> Result<Variable> {
+        let loaded = self.loaded()?;
+        loaded
+            .native()?
+            .variables
+            .get(loaded.graph.state_position(name)?)
+            .cloned()
+            .ok_or_else(taken)
+    }
+
+    /// Sets the state back to what the graph had.
+    pub fn reset(&self) -> Result<()> {
+        let loaded = self.loaded()?;
+        let held = Variable::hold_all(&loaded.native()?.variables)?;
+        held.into_iter()
+            .zip(loaded.graph.states())
+            .for_each(|(mut own, (_, first))| *own = first.clone());
+        Ok(())
+    }
+
+    pub(crate) fn executable(&self) -> Result<&Executable> {
+        Ok(&self.loaded()?.native()?.compiled)
+    }
+
+    pub(crate) fn call_timed(
+        &self,
+        inputs: &[TensorView<'_>],
+        times: &mut [Duration],
+    ) -> Result<()> {
+        self.loaded()?
+            .native()?
+            .call(None, inputs.iter().map(TensorView::input), Some(times))
+            .map(drop)
+    }
+}

@@ -1,0 +1,297 @@
+//! A graph as machine code, and running it on tensors, buffers and variables.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tensorkiln_driver::{self as driver, Compiled};
+use tensorkiln_ir::{self as ir, ensure};
+use tensorkiln_runtime::{CallOptions, Executable, HostOutput, Input, Prepared, Workspace};
+
+use crate::exclusive::lock;
+use crate::recent::Recent;
+use crate::tensor::{Data, Shape};
+use crate::{
+    CancelToken, EnvFunc, Error, Graph, Options, OutputBuffer, Result, Tensor, Variable, env_func,
+};
+
+/// What a node is taken to cost in memory. It only steers eviction.
+const BYTES_PER_NODE: usize = 512;
+/// Machine code is mapped by pages, and the kernel IR that it came from is kept, at about this
+/// many times its size.
+const CODE_FACTOR: usize = 4;
+const BYTES_PER_PROGRAM: usize = 16 << 10;
+
+pub(crate) type Tensors = SmallVec<[Tensor; 4]>;
+
+pub(crate) struct Native {
+    pub(super) compiled: Compiled,
+    pub(super) functions: Vec<EnvFunc>,
+    /// The graph's last inputs and outputs.
+    pub(super) variables: Vec<Variable>,
+    pub(super) state_types: Vec<(ir::DType, Shape)>,
+    pub(super) bytes: usize,
+}
+
+impl Native {
+    pub(super) fn new(
+        graph: &ir::Graph,
+        functions: Vec<EnvFunc>,
+        variables: Vec<Variable>,
+        options: &Options,
+    ) -> Result<Self> {
+        let compiled = driver::compile(graph, &options.for_driver()?)?;
+        let state_type = |state: &ir::graph::State| {
+            let ty = &graph[graph.inputs[state.input].value].ty;
+            (ty.dtype, ty.fixed_shape().unwrap_or_default().into())
+        };
+        let bytes = BYTES_PER_PROGRAM
+            + CODE_FACTOR * compiled.code_bytes()
+            + compiled.params().len()
+            + BYTES_PER_NODE * graph.nodes().len();
+        Ok(Self {
+            compiled,
+            functions,
+            variables,
+            state_types: graph.states.iter().map(state_type).collect(),
+            bytes,
+        })
+    }
+
+    /// Checks the caller's inputs, to which the variables are added, and binds the sizes.
+    #[inline]
+    pub(super) fn prepare<'a>(
+        &'a self,
+        executable: &'a Executable,
+        workspace: Option<&'a mut Workspace>,
+        inputs: impl ExactSizeIterator<Item = Input<'a>>,
+    ) -> Result<Prepared<'a>> {
+        let ports = &executable.signature().inputs;
+        let ports = &ports[..ports.len() - self.state_types.len()];
+        if inputs.len() != ports.len() {
+            return Err(miscount("inputs", ports, inputs.len()));
+        }
+        let inputs = inputs
+            .chain(self.state_types.iter().map(|(dtype, shape)| Input::in_place(*dtype, shape)));
+        Ok(match workspace {
+            Some(workspace) => executable.prepare_in(workspace, inputs)?,
+            None => executable.prepare(inputs)?,
+        })
+    }
+
+    /// The values of the program's sizes that `inputs` give. No arena is allocated for them.
+    pub(super) fn sizes(&self, inputs: &[Input]) -> Result<Vec<i64>> {
+        let signature = self.compiled.signature();
+        let ports = &signature.inputs[..signature.inputs.len() - self.state_types.len()];
+        if inputs.len() != ports.len() {
+            return Err(miscount("inputs", ports, inputs.len()));
+        }
+        let mut sizes = tensorkiln_ops::Sizes::default();
+        for ((name, ty), input) in ports.iter().zip(inputs) {
+            let mut fits = (ty.dtype, ty.rank()) == (input.dtype, input.shape.len());
+            for (size, &given) in ty.shape.iter().zip(input.shape) {
+                let bind = |symbol: &ir::Symbol| {
+                    sizes.entry(symbol.clone()).or_insert(given.into()).clone()
+                };
+                fits &= size.as_symbol().map_or(size.clone(), bind) == given as i64;
+            }
+            ensure!(fits, "input {name:?} is {}{:?}, but must be {ty}", input.dtype, input.shape);
+        }
+        Ok(signature.sizes.iter().filter_map(|size| sizes.get(size)?.as_const()).collect())
+    }
+
+    pub(super) fn arena_bytes(&self, inputs: &[Input]) -> Result<usize> {
+        Ok(self.compiled.arena_bytes(&self.sizes(inputs)?, self.compiled.settings().threads)?)
+    }
+
+    /// `graph`, which this was compiled from, with the variables as they all are at one moment.
+    pub(super) fn graph_with_state(&self, graph: ir::Graph) -> Result<Graph> {
+        let held = Variable::hold_all(&self.variables)?;
+        let state = held.iter().map(|value| value.computed().cloned()).collect::<Result<_>>()?;
+        Ok(Graph::new(graph, state, self.functions.clone()))
+    }
+
+    /// The outputs that a caller sees.
+    #[inline]
+    pub(super) fn outputs<'a>(&self, executable: &'a Executable) -> &'a [(String, ir::TensorType)] {
+        let ports = &executable.signature().outputs;
+        &ports[..ports.len() - self.state_types.len()]
+    }
+
+    /// Runs into new tensors.
+    #[inline]
+    pub(super) fn call<'a>(
+        &'a self,
+        workspace: Option<&'a mut Workspace>,
+        inputs: impl ExactSizeIterator<Item = Input<'a>>,
+        times: Option<&mut [Duration]>,
+    ) -> Result<Tensors> {
+        let executable: &Executable = &self.compiled;
+        let prepared = self.prepare(executable, workspace, inputs)?;
+        // Small outputs go straight into their tensors, which saves most of the allocations.
+        let mut small = SmallVec::<[Option<Data>; 2]>::new();
+        for (position, (_, ty)) in self.outputs(executable).iter().enumerate() {
+            let shape =
+                prepared.output_shape(position).filter(|shape| Data::is_small(ty.dtype, shape));
+            small.push(shape.map(|shape| Data::zeroed(ty.dtype, shape)).transpose()?);
+        }
+        let buffers = small.iter_mut().map(|data| data.as_mut()?.bytes_mut());
+        let mut large = self.run(executable, prepared, buffers, times)?.into_iter();
+        let mut tensors = Tensors::new();
+        for data in &mut small {
+            tensors.push(match data.take() {
+                Some(mut data) => {
+                    data.normalize();
+                    Tensor::from_data(data)
+                }
+                None => Tensor::from_array(
+                    &large.next().ok_or_else(|| Error::new("an output is missing"))?,
+                )?,
+            });
+        }
+        Ok(tensors)
+    }
+
+    /// Runs into the caller's buffers.
+    #[inline]
+    pub(super) fn call_into<'a>(
+        &'a self,
+        inputs: impl ExactSizeIterator<Item = Input<'a>>,
+        outputs: &mut [OutputBuffer<'_>],
+    ) -> Result<()> {
+        let executable: &Executable = &self.compiled;
+        self.check_buffers(executable, outputs)?;
+        let prepared = self.prepare(executable, None, inputs)?;
+        self.run(
+            executable,
+            prepared,
+            outputs.iter_mut().map(|buffer| Some(&mut *buffer.bytes)),
+            None,
+        )
+        .map(drop)
+    }
+
+    #[inline]
+    pub(super) fn check_buffers(
+        &self,
+        executable: &Executable,
+        buffers: &[OutputBuffer<'_>],
+    ) -> Result<()> {
+        let ports = self.outputs(executable);
+        if ports.len() != buffers.len() {
+            return Err(miscount("outputs", ports, buffers.len()));
+        }
+        for ((name, ty), buffer) in ports.iter().zip(buffers) {
+            ensure!(
+                ty.dtype == buffer.dtype.to_ir(),
+                "output {name:?} is {ty}, but its buffer holds {}",
+                buffer.dtype
+            );
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn run<'b>(
+        &self,
+        executable: &Executable,
+        prepared: Prepared<'_>,
+        buffers: impl Iterator<Item = Option<&'b mut [u8]>>,
+        times: Option<&mut [Duration]>,
+    ) -> Result<Vec<ir::Array>> {
+        let host = |index: usize, inputs: &[Input], outputs: &mut [HostOutput]| {
+            Ok(env_func::answer(
+                &self.functions,
+                &executable.program().host_calls[index],
+                inputs,
+                outputs,
+            )?)
+        };
+        let token = CancelToken::current();
+        let options = CallOptions {
+            host: Some(&host),
+            cancel: token.as_ref().map(CancelToken::flag),
+            times: times.map(|times| &mut *times),
+        };
+        match self.variables.is_empty() {
+            true => Ok(prepared.run_with(buffers, options)?),
+            false => self.run_with_state(prepared, buffers.collect(), options),
+        }
+    }
+
+    fn run_with_state(
+        &self,
+        prepared: Prepared<'_>,
+        buffers: Vec<Option<&mut [u8]>>,
+        options: CallOptions,
+    ) -> Result<Vec<ir::Array>> {
+        let mut held = Variable::hold_all(&self.variables)?;
+        let mut buffers: Vec<Option<&mut [u8]>> = buffers;
+        for ((value, variable), (dtype, shape)) in
+            held.iter_mut().zip(&self.variables).zip(&self.state_types)
+        {
+            let data = value.data()?;
+            ensure!(
+                data.dtype == *dtype && data.shape == *shape,
+                "variable {:?} is no longer {dtype}{shape:?}",
+                variable.name()
+            );
+            buffers.push(Some(value.make_mut()?));
+        }
+        Ok(prepared.run_with(buffers, options)?)
+    }
+}
+
+#[cold]
+fn miscount(kind: &str, ports: &[(String, ir::TensorType)], given: usize) -> Error {
+    let names: Vec<_> = ports.iter().map(|(name, _)| name).collect();
+    Error::new(format!("the function has {} {kind}, {names:?}, but got {given}", names.len()))
+}
+
+/// Borrows each tensor as an input, computing it if need be.
+#[inline]
+pub(super) fn inputs_of<'a>(tensors: &[&'a Tensor]) -> Result<SmallVec<[Input<'a>; 4]>> {
+    let mut inputs = SmallVec::new();
+    for tensor in tensors {
+        inputs.push(tensor.data()?.input());
+    }
+    Ok(inputs)
+}
+
+/// Programs that are cached by their graph: those of operations outside `jit`, and of Eager calls.
+pub(crate) struct Programs {
+    options: Options,
+    /// The key also tells apart `EnvFunc`s of one name.
+    recent: Mutex<Recent<(ir::Graph, Vec<usize>), Arc<Native>>>,
+}
+
+impl Programs {
+    pub(crate) fn new(options: Options) -> Self {
+        Self { recent: Mutex::new(Recent::new(options.max_capture_bytes)), options }
+    }
+
+    pub(crate) fn run(
+        &self,
+        graph: ir::Graph,
+        inputs: &[&Tensor],
+        functions: &[EnvFunc],
+    ) -> Result<Vec<Tensor>> {
+        let key = (graph, functions.iter().map(EnvFunc::identity).collect());
+        let found = lock(&self.recent).get(&key).cloned();
+        let native = match found {
+            Some(native) => native,
+            None => {
+                key.0
+                    .verify()
+                    .map_err(|error| error.at("a symbolic `Dim` is used outside its `jit`"))?;
+                let native =
+                    Arc::new(Native::new(&key.0, functions.to_vec(), Vec::new(), &self.options)?);
+                lock(&self.recent).insert(key, native.clone(), native.bytes);
+                native
+            }
+        };
+        // A workspace of its own, so that no cached program keeps an arena.
+        let (inputs, mut workspace) = (inputs_of(inputs)?, Workspace::default());
+        Ok(native.call(Some(&mut workspace), inputs.iter().copied(), None)?.into_vec())
+    }
+}

@@ -1,0 +1,207 @@
+//! Loading a graph from an ONNX model or from a saved graph.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tensorkiln_import::onnx;
+use tensorkiln_ir::{self as ir, Bytes, ensure};
+
+use super::{Graph, Port, find, saved};
+use crate::env_func::Registered;
+use crate::{Dim, IntoShape, Result, Tensor, shape};
+
+/// The options of [`Graph::load_with`] and [`Graph::from_bytes_with`].
+///
+/// ```
+/// use tensorkiln::{Graph, LoadOptions, Tensor, jit};
+/// let f = jit(|(a, b): &(Tensor, Tensor)| (a + b, a * b));
+/// f.call(&(Tensor::scalar(1u8), Tensor::scalar(2u8)))?;
+/// let options = LoadOptions::new().outputs(["1"]).constant("0", Tensor::scalar(7u8));
+/// let graph = Graph::from_bytes_with(f.take_graph()?.to_bytes()?, options)?;
+/// assert_eq!((graph.inputs().len(), graph.outputs().len()), (1, 1));
+/// # Ok::<(), tensorkiln::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LoadOptions {
+    outputs: Option<Vec<String>>,
+    dims: Vec<(String, usize)>,
+    shapes: Vec<(String, Vec<Dim>)>,
+    constants: Vec<(String, Tensor)>,
+    external: Vec<(String, Bytes)>,
+    seed: u64,
+    strict: bool,
+}
+
+impl LoadOptions {
+    /// The model as its file has it.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Computes only these outputs, in this order. In an ONNX model they may be any named
+    /// tensors, and the inputs that they do not need are left out.
+    pub fn outputs<S: Into<String>>(mut self, names: impl IntoIterator<Item = S>) -> Self {
+        self.outputs = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Fixes a named size.
+    pub fn dim(mut self, name: &str, size: usize) -> Self {
+        self.dims.push((name.to_owned(), size));
+        self
+    }
+
+    /// Replaces the shape that an ONNX model declares for an input. Each size is fixed or named.
+    pub fn shape(mut self, input: &str, shape: impl IntoShape) -> Self {
+        self.shapes.push((input.to_owned(), shape.into_shape()));
+        self
+    }
+
+    /// Gives an input a value, so that it is a constant and no longer an input.
+    pub fn constant(mut self, input: &str, value: Tensor) -> Self {
+        self.constants.push((input.to_owned(), value));
+        self
+    }
+
+    /// Lends the contents of the external data file that an ONNX model calls `location`.
+    pub fn external_data(
+        mut self,
+        location: &str,
+        contents: impl AsRef<[u8]> + Send + Sync + 'static,
+    ) -> Self {
+        self.external.push((location.to_owned(), Bytes::from_owner(contents)));
+        self
+    }
+
+    /// Seeds the random operators of an ONNX model that have no seed of their own.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// Keeps an ONNX model's quantize and dequantize pairs as they are written, instead of
+    /// multiplying in integers. It goes with [`Options::strict`](crate::Options::strict).
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.strict = strict;
+        self
+    }
+}
+
+impl Graph {
+    /// Loads an ONNX model or a saved graph; the contents tell which.
+    ///
+    /// The weights stay in the mapped file, so it must not be rewritten in place while in use.
+    ///
+    /// ```
+    /// let error = tensorkiln::Graph::load("no such model.onnx").unwrap_err();
+    /// assert!(error.to_string().starts_with("cannot read no such model.onnx"));
+    /// ```
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path, LoadOptions::new())
+    }
+
+    /// As [`Graph::load`], with [`LoadOptions`].
+    pub fn load_with(path: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        ModelFile::open(path.as_ref())?.graph(&options)
+    }
+
+    /// As [`Graph::load`], from memory that the graph keeps, without a copy. It reads no file.
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        Self::from_bytes_with(bytes, LoadOptions::new())
+    }
+
+    /// As [`Graph::from_bytes`], with [`LoadOptions`].
+    pub fn from_bytes_with(
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+        options: LoadOptions,
+    ) -> Result<Self> {
+        let bytes = Bytes::from_owner(bytes);
+        let mut file = match saved::is_saved(&bytes) {
+            true => ModelFile::Saved(saved::read(&bytes)?),
+            false => ModelFile::Onnx(Box::new(onnx::Model::from_bytes(bytes)?)),
+        };
+        file.graph(&options)
+    }
+}
+
+/// A model that has been opened, and whose inputs are known, before any option is applied.
+pub enum ModelFile {
+    /// An ONNX model.
+    Onnx(Box<onnx::Model>),
+    /// A saved graph.
+    Saved(Graph),
+}
+
+impl ModelFile {
+    /// Opens either kind of file.
+    pub fn open(path: &Path) -> Result<Self> {
+        let bytes = Bytes::map(path)?;
+        match saved::is_saved(&bytes) {
+            true => saved::read(&bytes).map(Self::Saved).map_err(|error| error.at(path.display())),
+            false => Ok(Self::Onnx(Box::new(onnx::Model::open(path)?))),
+        }
+    }
+
+    /// The inputs as the file declares them.
+    pub fn inputs(&self) -> Result<Vec<onnx::Input>> {
+        let declared = |port: &Port| {
+            let ir::TensorType { dtype, shape } = port.ty.to_ir()?;
+            Ok(onnx::Input { name: port.name.clone(), dtype, shape: Some(shape) })
+        };
+        match self {
+            Self::Onnx(model) => Ok(model.inputs()?),
+            Self::Saved(graph) => graph.inputs.iter().map(declared).collect(),
+        }
+    }
+
+    /// The model's graph.
+    pub fn graph(&mut self, options: &LoadOptions) -> Result<Graph> {
+        let model = match self {
+            Self::Onnx(model) => model,
+            Self::Saved(graph) => return adapt(graph.clone(), options),
+        };
+        options
+            .external
+            .iter()
+            .for_each(|(location, contents)| model.lend(location, contents.clone()));
+        let shapes =
+            options.shapes.iter().map(|(name, shape)| Ok((name.clone(), shape::to_ir(shape)?)));
+        let constants =
+            options.constants.iter().map(|(name, value)| Ok((name.clone(), value.to_array()?)));
+        let options = onnx::Options {
+            outputs: options.outputs.clone(),
+            dims: options.dims.clone(),
+            shapes: shapes.collect::<Result<_>>()?,
+            constants: constants.collect::<Result<_>>()?,
+            seed: options.seed,
+            strict: options.strict,
+            resolver: Some(Arc::new(Registered)),
+        };
+        Graph::bind(model.import(&options)?, Vec::new())
+    }
+}
+
+/// Applies the options to a saved graph.
+fn adapt(graph: Graph, options: &LoadOptions) -> Result<Graph> {
+    ensure!(options.shapes.is_empty(), "the shapes of a saved graph cannot be replaced");
+    let (mut graph, mut constants) = (graph.with_sizes(&options.dims)?, Vec::new());
+    for (name, value) in &options.constants {
+        let position = find("input", name, graph.inputs.iter().map(Port::name))?;
+        graph = graph.with_shape(position, value)?;
+        constants.retain(|&(earlier, _)| earlier != position);
+        constants.push((position, value.clone()));
+    }
+    let mut outputs: Vec<usize> = match &options.outputs {
+        None if constants.is_empty() => return Ok(graph),
+        None => (0..graph.outputs.len()).collect(),
+        Some(names) => names
+            .iter()
+            .map(|name| find("output", name, graph.outputs.iter().map(Port::name)))
+            .collect::<Result<_>>()?,
+    };
+    outputs.extend(graph.outputs.len()..graph.ir.outputs.len());
+    let inputs =
+        (0..graph.ir.inputs.len()).filter(|at| constants.iter().all(|(fixed, _)| fixed != at));
+    graph.rearranged(&inputs.collect::<Vec<_>>(), &constants, &outputs, graph.state.clone())
+}
