@@ -12,7 +12,7 @@ use super::normalize::normalize;
 const ROW_ELEMENTS: f64 = 65536.0;
 
 /// A kernel of up to this many iterations may give up all of its parallel rows.
-const SERIAL_WORK: f64 = 131_072.0;
+const SERIAL_WORK: f64 = 16384.0;
 
 /// A value that one row keeps in scratch. Its layout waits until the rows are final.
 struct Local {
@@ -106,7 +106,7 @@ impl Draft {
     ) -> Option<Vec<Index>> {
         let mut rows = self.rows.clone();
         let mut reread = false;
-        for load in loads.filter(|&load| !std::ptr::eq(load, index)) {
+        for load in loads {
             let alike = index.iter().zip(load).filter(|(stored, loaded)| stored == loaded);
             let pinned =
                 alike.filter_map(|(stored, _)| digits(stored)).flat_map(|(digits, ..)| digits);
@@ -118,7 +118,8 @@ impl Draft {
             estimate(&Dim::product(&row_shape(&rows, shape, index))) <= ROW_ELEMENTS
         };
         let cached = self.locals.iter().all(|local| fits(&local.ty.shape, &local.accesses[0].2));
-        let parallel = !rows.is_empty() || self.rows.is_empty() || self.work <= SERIAL_WORK;
+        let small = self.work.max(estimate(&Dim::product(shape))) <= SERIAL_WORK;
+        let parallel = !rows.is_empty() || small;
         (!reread || (cached && fits(shape, index) && parallel)).then_some(rows)
     }
 

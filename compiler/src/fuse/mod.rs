@@ -216,7 +216,7 @@ impl Fuser<'_> {
             self.expand(value, first.clone());
             return true;
         }
-        let Some(rows) = self.rows_with(value, &first.index, uses) else { return false };
+        let Some(rows) = self.rows_with(value, first.site.kernel, &first.index, later) else { return false };
         self.drafts[first.site.kernel].rows = rows;
         self.keep(value, first.clone(), later, escapes);
         true
@@ -252,17 +252,16 @@ impl Fuser<'_> {
                 indices.push(fresh);
             }
         }
-        let Some(rows) = self.rows_with(value, &index, uses) else { return false };
+        let Some(rows) = self.rows_with(value, kernel, &index, uses) else { return false };
         self.drafts[kernel].rows = rows;
         let at = self.open_stage(kernel, indices, index, self.graph.dtype(value));
         self.keep(value, at, uses, self.escapes(value, uses));
         true
     }
 
-    /// The rows that the first use's kernel would be left with if it kept `value`, defined at
-    /// `index`, for its uses. `None` if those are too few or too long to stay in cache.
-    fn rows_with(&self, value: Value, index: &[Dim], uses: &[Use]) -> Option<Vec<Index>> {
-        let kernel = uses[0].site.kernel;
+    /// The rows that `kernel` would be left with if it kept `value`, defined at `index`, for
+    /// `uses`. `None` if those are too few, or too long to stay in cache.
+    fn rows_with(&self, value: Value, kernel: usize, index: &[Dim], uses: &[Use]) -> Option<Vec<Index>> {
         let inside = uses.iter().filter(|at| at.site.kernel == kernel).map(|at| &at.index[..]);
         self.drafts[kernel].rows_with(self.graph.shape(value), index, inside)
     }

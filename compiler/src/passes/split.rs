@@ -11,6 +11,9 @@ const CONCAT_OPERANDS: usize = 24;
 /// The values that each part of a split reduction covers: well over the cost of a task.
 const REDUCTION_BLOCK: usize = 16384;
 
+/// A row of fewer values is not worth a result of its own.
+const SHORTEST_ROW: usize = 128;
+
 /// A reduction with this many results already has rows enough for the threads.
 const ENOUGH_ROWS: usize = 8;
 
@@ -47,6 +50,14 @@ fn in_blocks(
 ) -> Result<Option<Value>> {
     let shape = new.shape(x);
     let length = Dim::product(&shape[first..]).as_usize().unwrap_or(0);
+    // Where the operand has rows of its own, they are the blocks, and it can be made row by row.
+    let last = shape.len() - 1;
+    let in_rows = Dim::product(&shape[first..last]) != 1 && Dim::from(SHORTEST_ROW).is_at_most(&shape[last]);
+    if in_rows && shape[last].is_at_most(REDUCTION_BLOCK) && !Dim::product(&shape[first..]).is_at_most(REDUCTION_BLOCK) {
+        let rows = new.emit(Op::Reduce(reduction, vec![last]), &[x])?;
+        let rows = new.emit(Op::Contiguous, &[rows])?;
+        return new.emit(Op::Reduce(reduction, (first..last).collect()), &[rows]).map(Some);
+    }
     if length < 4 * REDUCTION_BLOCK {
         return Ok(None);
     }

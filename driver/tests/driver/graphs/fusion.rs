@@ -39,6 +39,16 @@ fn a_norm_with_its_residual_is_one_kernel() {
 }
 
 #[test]
+fn a_total_is_computed_once_for_all_elements() {
+    let program = program(|c| {
+        let x = c.floats(&[20, 30])?;
+        let total = c.b.sum(x, &[0, 1], false)?;
+        Ok(vec![c.b.div(x, total)?])
+    });
+    assert!(program.calls().iter().all(|call| call.operations.is_at_most(4 * 20 * 30)), "{program}");
+}
+
+#[test]
 fn a_product_with_bias_and_gelu_is_one_kernel() {
     let program =
         program(|c| c.input(DType::F32, &[2, 20, 96], 2).and_then(|x| Ok(vec![dense(c, x, 96)?])));
