@@ -60,6 +60,18 @@ impl Kind {
         }
     }
 
+    /// The words that one pass of a tile's innermost loop covers, for panels of `width` columns.
+    /// A pass prefetches one line, so it reads about four.
+    #[inline(always)]
+    pub const fn unroll(self, width: usize) -> usize {
+        match (self, width) {
+            // LLVM would regroup the additions of several words, and run out of registers.
+            (Self::Integer(Dot::I16), _) | (_, 33..) => 1,
+            (_, 17..) => 2,
+            _ => 4,
+        }
+    }
+
     /// The name of the routine `void (const Arguments *)` for panels of `width` columns.
     pub fn routine(self, width: usize) -> String {
         match self {
@@ -68,6 +80,12 @@ impl Kind {
             Self::Blocks(format) => format.routine(),
             Self::Integer(dot) => format!("tk_tile_{dot:?}_{width}").to_lowercase(),
         }
+    }
+
+    /// Two sums together.
+    #[inline(always)]
+    pub fn add<L: Lanes>(self, l: &L, a: L::Vector, b: L::Vector) -> L::Vector {
+        if let Self::Integer(_) = self { l.add_integers(a, b) } else { l.add(a, b) }
     }
 
     /// `sum + a * b`, for one word in each lane.
@@ -83,8 +101,15 @@ impl Kind {
 /// The most rows of a tile. Their pointers must fit the general registers.
 pub const MAX_ROWS: usize = 6;
 
-/// The words that one pass of a tile's innermost loop covers; it prefetches one line.
-pub const UNROLL: usize = 4;
+/// The sets of sums that a tile of one row and `vectors` keeps, each for every so many words. With
+/// fewer than eight sums in all, it would wait for the latency of adding to them.
+pub const fn partial_sums(vectors: usize) -> usize {
+    match vectors {
+        ..=2 => 4,
+        3..=4 => 2,
+        _ => 1,
+    }
+}
 
 /// The most vectors across a panel that leave room for [`MAX_ROWS`] rows of sums.
 pub const fn max_vectors(isa: Isa) -> usize {

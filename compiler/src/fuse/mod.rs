@@ -216,7 +216,9 @@ impl Fuser<'_> {
             self.expand(value, first.clone());
             return true;
         }
-        let Some(rows) = self.rows_with(value, first.site.kernel, &first.index, later) else { return false };
+        let Some(rows) = self.rows_with(value, first.site.kernel, &first.index, later) else {
+            return false;
+        };
         self.drafts[first.site.kernel].rows = rows;
         self.keep(value, first.clone(), later, escapes);
         true
@@ -261,7 +263,13 @@ impl Fuser<'_> {
 
     /// The rows that `kernel` would be left with if it kept `value`, defined at `index`, for
     /// `uses`. `None` if those are too few, or too long to stay in cache.
-    fn rows_with(&self, value: Value, kernel: usize, index: &[Dim], uses: &[Use]) -> Option<Vec<Index>> {
+    fn rows_with(
+        &self,
+        value: Value,
+        kernel: usize,
+        index: &[Dim],
+        uses: &[Use],
+    ) -> Option<Vec<Index>> {
         let inside = uses.iter().filter(|at| at.site.kernel == kernel).map(|at| &at.index[..]);
         self.drafts[kernel].rows_with(self.graph.shape(value), index, inside)
     }

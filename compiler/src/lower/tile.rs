@@ -3,7 +3,7 @@
 use tensorkiln_ir::Target;
 use tensorkiln_ir::kernel::{Access, BinaryOp, Builder, CompareOp, Function, Lane, Type, Var};
 use tensorkiln_lanes::Memory;
-use tensorkiln_lanes::tile::{Arguments, Kind, MAX_ROWS, UNROLL, next_rows};
+use tensorkiln_lanes::tile::{Arguments, Kind, MAX_ROWS, next_rows, partial_sums};
 
 use super::emitter::load_fields;
 use super::lanes::{At, Inline};
@@ -12,6 +12,7 @@ use super::lanes::{At, Inline};
 struct Tiles<'a> {
     target: &'a Target,
     kind: Kind,
+    unroll: usize,
     /// The bytes of one word of every column of a panel.
     panel_row: i64,
     taps: Var,
@@ -59,7 +60,9 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
     );
     let a_step = if dense { f.int(4) } else { a_step };
     let (panel_row, zero) = ((kind.panel_word().1 * width) as i64, f.int(0));
+    let unroll = kind.unroll(width);
     let tiles = Tiles {
+        unroll,
         target,
         kind,
         panel_row,
@@ -93,7 +96,7 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
     }
     f.otherwise(&mut open, &[]);
     // Together, a panel's tiles prefetch all of the next one.
-    let (line, bytes) = (f.int(64), f.int(UNROLL as i64 * panel_row - 1));
+    let (line, bytes) = (f.int(64), f.int(unroll as i64 * panel_row - 1));
     let (padded, most) = (f.plus(rows, MAX_ROWS as i64 - 1), f.int(MAX_ROWS as i64));
     let count = f.div(padded, most);
     let share = f.div(bytes, count);
@@ -184,8 +187,9 @@ impl Tiles<'_> {
             .collect();
         // The state is the place in B, the line to prefetch, and the sums; then the place in A.
         let mut state = vec![corner.b, corner.ahead.map_or(zero, |(ahead, _)| ahead)];
-        state.resize(2 + rows * columns, f.constant(ty, 0));
-        let word = |f: &mut Builder, state: &mut [Var]| {
+        let sets = if rows == 1 { partial_sums(columns) } else { rows };
+        state.resize(2 + sets * columns, f.constant(ty, 0));
+        let word = |f: &mut Builder, state: &mut [Var], first_set: usize| {
             let (b, offset) = (state[0], state[state.len() - 1]);
             let load = |column: usize| {
                 let panel = f.times(self.panel_stride, (column / vectors) as i64);
@@ -199,7 +203,9 @@ impl Tiles<'_> {
                 let address = f.add(start, offset);
                 let a = f.load(lane.by(1), Access::at(address, 0));
                 let a = f.splat(a, ty.lanes);
-                for (sum, &weight) in state[2 + row * columns..].iter_mut().zip(&weights) {
+                for (sum, &weight) in
+                    state[2 + (first_set + row) * columns..].iter_mut().zip(&weights)
+                {
                     *sum = self.kind.step(&Inline::new(f, self.target, ty.lanes), *sum, a, weight);
                 }
             }
@@ -210,18 +216,23 @@ impl Tiles<'_> {
         let entry = f.step(self.taps, tap, 8);
         let offset = f.load(Type::I64, Access::at(entry, 0));
         state.push(f.add(offset, self.a_offset));
-        let unrolled = f.immediate(BinaryOp::And, self.run, -(UNROLL as i64));
-        for (start, end, words) in [(zero, unrolled, UNROLL), (unrolled, self.run, 1)] {
+        let unroll = if rows == 1 { sets } else { self.unroll };
+        let unrolled = f.immediate(BinaryOp::And, self.run, -(unroll as i64));
+        let passes = [(zero, unrolled, unroll), (unrolled, self.run, 1)];
+        for (start, end, words) in passes.into_iter().take(unroll.min(2)) {
             let (open, _, mut inner) = f.open_for(start, end, words as i64, &state);
-            if let Some((_, pace)) = corner.ahead.filter(|_| words > 1) {
+            if let Some((_, pace)) = corner.ahead.filter(|_| words == unroll) {
                 f.prefetch(inner[1]);
                 inner[1] = f.add(inner[1], pace);
             }
-            (0..words).for_each(|_| word(f, &mut inner));
+            (0..words).for_each(|nth| word(f, &mut inner, if rows == 1 { nth } else { 0 }));
             state = f.end(open, &inner);
         }
         state.pop();
-        let state = f.end(each_tap, &state);
+        let mut state = f.end(each_tap, &state);
+        for (at, partial) in state.split_off(2 + rows * columns).into_iter().enumerate() {
+            state[2 + at % columns] = f.add(state[2 + at % columns], partial);
+        }
 
         let store = |f: &mut Builder, adding: bool| {
             for (at, &sum) in state[2..].iter().enumerate() {

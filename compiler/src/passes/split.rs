@@ -52,8 +52,12 @@ fn in_blocks(
     let length = Dim::product(&shape[first..]).as_usize().unwrap_or(0);
     // Where the operand has rows of its own, they are the blocks, and it can be made row by row.
     let last = shape.len() - 1;
-    let in_rows = Dim::product(&shape[first..last]) != 1 && Dim::from(SHORTEST_ROW).is_at_most(&shape[last]);
-    if in_rows && shape[last].is_at_most(REDUCTION_BLOCK) && !Dim::product(&shape[first..]).is_at_most(REDUCTION_BLOCK) {
+    let in_rows =
+        Dim::product(&shape[first..last]) != 1 && Dim::from(SHORTEST_ROW).is_at_most(&shape[last]);
+    if in_rows
+        && shape[last].is_at_most(REDUCTION_BLOCK)
+        && !Dim::product(&shape[first..]).is_at_most(REDUCTION_BLOCK)
+    {
         let rows = new.emit(Op::Reduce(reduction, vec![last]), &[x])?;
         let rows = new.emit(Op::Contiguous, &[rows])?;
         return new.emit(Op::Reduce(reduction, (first..last).collect()), &[rows]).map(Some);

@@ -5,7 +5,7 @@
 
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
-use tensorkiln_lanes::tile::{Arguments, Kind, UNROLL, next_rows};
+use tensorkiln_lanes::tile::{Arguments, Kind, next_rows, partial_sums};
 
 use super::vectors::Vectors;
 
@@ -37,17 +37,21 @@ pub unsafe fn run<L: Vectors, const V: usize>(l: &L, kind: Kind, args: &Argument
             // One row has too few sums to hide latency, so it takes several panels at once.
             let mut done = 0;
             while done < args.panels {
-                done += match args.panels - done {
-                    4.. => tile::<L, 1, V, 4>(l, kind, args, &mut panel(done)),
-                    2.. => tile::<L, 1, V, 2>(l, kind, args, &mut panel(done)),
-                    _ => tile::<L, 1, V, 1>(l, kind, args, &mut panel(done)),
-                };
+                let count = (1 << (args.panels - done).ilog2()).min(4);
+                let corner = &mut panel(done);
+                match count {
+                    4 => one_row::<L, V, 4>(l, kind, args, corner),
+                    2 => one_row::<L, V, 2>(l, kind, args, corner),
+                    _ => one_row::<L, V, 1>(l, kind, args, corner),
+                }
+                done += count;
             }
             return;
         }
         // Together, a panel's tiles prefetch all of the next one.
-        let pace =
-            (UNROLL * V * L::LANES * kind.panel_word().1).div_ceil(args.rows.div_ceil(6)).min(64);
+        let pace = (kind.unroll(V * L::LANES) * V * L::LANES * kind.panel_word().1)
+            .div_ceil(args.rows.div_ceil(6))
+            .min(64);
         for index in 0..args.panels {
             let next = if index + 1 < args.panels { panel(index + 1).b } else { args.upcoming };
             let mut corner = Corner { ahead: (next, pace), ..panel(index) };
@@ -55,11 +59,11 @@ pub unsafe fn run<L: Vectors, const V: usize>(l: &L, kind: Kind, args: &Argument
             while left > 0 {
                 let rows = next_rows(left);
                 match rows {
-                    6 => tile::<L, 6, V, 1>(l, kind, args, &mut corner),
-                    5 => tile::<L, 5, V, 1>(l, kind, args, &mut corner),
-                    4 => tile::<L, 4, V, 1>(l, kind, args, &mut corner),
-                    3 => tile::<L, 3, V, 1>(l, kind, args, &mut corner),
-                    _ => tile::<L, 2, V, 1>(l, kind, args, &mut corner),
+                    6 => tile::<L, 6, V, 1, false>(l, kind, args, &mut corner),
+                    5 => tile::<L, 5, V, 1, false>(l, kind, args, &mut corner),
+                    4 => tile::<L, 4, V, 1, false>(l, kind, args, &mut corner),
+                    3 => tile::<L, 3, V, 1, false>(l, kind, args, &mut corner),
+                    _ => tile::<L, 2, V, 1, false>(l, kind, args, &mut corner),
                 };
                 corner.a_rows = corner.a_rows.add(rows);
                 corner.c = corner.c.wrapping_offset(rows as isize * args.c_stride);
@@ -69,30 +73,52 @@ pub unsafe fn run<L: Vectors, const V: usize>(l: &L, kind: Kind, args: &Argument
     }
 }
 
-/// `R` rows by `P` panels, with every sum in a register. Returns `P`.
 #[inline(always)]
-unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize>(
+unsafe fn one_row<L: Vectors, const V: usize, const P: usize>(
     l: &L,
     kind: Kind,
     args: &Arguments,
     corner: &mut Corner,
-) -> usize {
+) {
     // SAFETY: as for `run`.
     unsafe {
-        let rows = corner.a_rows.cast::<[*const u8; R]>().read();
+        if const { partial_sums(V * P) == 4 } {
+            tile::<L, 4, V, P, true>(l, kind, args, corner);
+        } else if const { partial_sums(V * P) == 2 } {
+            tile::<L, 2, V, P, true>(l, kind, args, corner);
+        } else {
+            tile::<L, 1, V, P, true>(l, kind, args, corner);
+        }
+    }
+}
+
+/// `R` rows by `P` panels, with every sum in a register. With `ONE_ROW`, they are that row's
+/// partial sums instead.
+#[inline(always)]
+unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize, const ONE_ROW: bool>(
+    l: &L,
+    kind: Kind,
+    args: &Arguments,
+    corner: &mut Corner,
+) {
+    // SAFETY: as for `run`.
+    unsafe {
+        let rows =
+            if ONE_ROW { [*corner.a_rows; R] } else { corner.a_rows.cast::<[_; R]>().read() };
         let mut sums = [[[l.bits(0); V]; P]; R];
         let (mut b, (mut ahead, pace)) = (corner.b, corner.ahead);
         let (a_step, panel_stride) = (args.a_step, args.panel_stride);
         let (read, vector_bytes) = (kind.panel_word().0, L::LANES * kind.panel_word().1);
+        let unroll = if ONE_ROW { R } else { kind.unroll(V * L::LANES) };
         macro_rules! word {
-            ($offset:ident) => {
+            ($offset:ident, $rows:expr) => {
                 for p in 0..P {
                     let mut columns = [l.bits(0); V];
                     for v in 0..V {
                         columns[v] =
                             l.read(read, b.offset(p as isize * panel_stride).add(v * vector_bytes));
                     }
-                    for r in 0..R {
+                    for r in $rows {
                         let a = l.broadcast(rows[r].wrapping_offset($offset));
                         for v in 0..V {
                             sums[r][p][v] = kind.step(l, sums[r][p][v], a, columns[v]);
@@ -105,40 +131,35 @@ unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize>(
         }
         for tap in 0..args.tap_count {
             let mut offset = *args.taps.add(tap) + args.a_offset;
-            for _ in 0..args.run / UNROLL {
-                if R > 1 {
+            for _ in 0..args.run / unroll {
+                if !ONE_ROW {
                     _mm_prefetch::<_MM_HINT_T1>(ahead.cast());
                     ahead = ahead.wrapping_add(pace);
                 }
-                word!(offset);
-                word!(offset);
-                word!(offset);
-                word!(offset);
+                for word in 0..unroll {
+                    word!(offset, if ONE_ROW { word..word + 1 } else { 0..R });
+                }
             }
-            for _ in 0..args.run % UNROLL {
-                word!(offset);
+            for _ in 0..args.run % unroll {
+                word!(offset, 0..if ONE_ROW { 1 } else { R });
             }
         }
         corner.ahead.0 = ahead;
         let (c, c_stride, accumulate) = (corner.c, args.c_stride, args.accumulate != 0);
-        macro_rules! each_sum {
-            (|$to:ident, $sum:ident| $value:expr) => {
-                for r in 0..R {
-                    for p in 0..P {
-                        for v in 0..V {
-                            let $to = c.offset(r as isize * c_stride).add((p * V + v) * L::BYTES);
-                            let $sum = sums[r][p][v];
-                            l.store($to, $value);
-                        }
+        for r in (0..R).rev() {
+            for p in 0..P {
+                for v in 0..V {
+                    if ONE_ROW && r > 0 {
+                        sums[0][p][v] = kind.add(l, sums[0][p][v], sums[r][p][v]);
+                        continue;
                     }
+                    let (to, sum) = (
+                        c.offset(r as isize * c_stride).add((p * V + v) * L::BYTES),
+                        sums[r][p][v],
+                    );
+                    l.store(to, if accumulate { kind.add(l, l.load(to), sum) } else { sum });
                 }
-            };
-        }
-        match (accumulate, kind) {
-            (false, _) => each_sum!(|to, sum| sum),
-            (true, Kind::Integer(_)) => each_sum!(|to, sum| l.add_integers(l.load(to), sum)),
-            (true, _) => each_sum!(|to, sum| l.add(l.load(to), sum)),
+            }
         }
     }
-    P
 }

@@ -45,7 +45,10 @@ fn a_total_is_computed_once_for_all_elements() {
         let total = c.b.sum(x, &[0, 1], false)?;
         Ok(vec![c.b.div(x, total)?])
     });
-    assert!(program.calls().iter().all(|call| call.operations.is_at_most(4 * 20 * 30)), "{program}");
+    assert!(
+        program.calls().iter().all(|call| call.operations.is_at_most(4 * 20 * 30)),
+        "{program}"
+    );
 }
 
 #[test]
