@@ -124,9 +124,7 @@ impl Builder {
             return self.moved_sizes(op, operands, ty);
         }
         let sizes = operands.iter().map(|&x| self.as_sizes(x)).collect::<Option<Vec<_>>>()?;
-        let exact = |function, a: &Dim, b: &Dim| {
-            binary(function, a, b, ty.dtype).filter(|result| is_simple(result))
-        };
+        let exact = |function, a: &Dim, b: &Dim| binary(function, a, b, ty.dtype).filter(is_simple);
         match (op, &sizes[..]) {
             (Op::Reduce(reduction, _), [x]) if ty.count() == 1 => {
                 let (first, rest) = x.split_first()?;

@@ -14,7 +14,7 @@ mod node;
 mod operators;
 mod options;
 mod order;
-pub(crate) mod proto;
+pub mod proto;
 pub(crate) mod tensor;
 
 pub use model::{Input, Model};

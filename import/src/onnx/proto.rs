@@ -3,6 +3,8 @@
 //! Decoding from [`Bytes`] leaves each `raw_data` as a range of the file, so weights are neither
 //! copied nor touched. The decoder bounds how deeply messages may nest.
 
+#![allow(missing_docs)]
+
 use prost::Message;
 use tensorkiln_ir::{Bytes, Error, Result};
 

@@ -1,3 +1,5 @@
 //! Tests of the importers.
 
 mod decoder;
+mod onnx;
+mod tensors;

@@ -102,7 +102,12 @@ fn repeat<'m>(
     iterate::iterate(b, limit.as_ref(), start, &first, stacks, &mut native).map(items)
 }
 
-type ItemPass = (Option<Value>, Vec<Item>, Vec<Value>);
+/// As [`iterate::Step`], where what is carried need not be tensors.
+type ItemStep<'a> = &'a mut dyn FnMut(
+    &mut Builder,
+    &Dim,
+    Vec<Item>,
+) -> Result<(Option<Value>, Vec<Item>, Vec<Value>)>;
 
 /// A loop that carries a sequence, whose length must be known in every pass.
 fn unroll(
@@ -111,7 +116,7 @@ fn unroll(
     mut again: Option<Value>,
     mut carried: Vec<Item>,
     stacks: usize,
-    step: &mut dyn FnMut(&mut Builder, &Dim, Vec<Item>) -> Result<ItemPass>,
+    step: ItemStep,
 ) -> Result<Vec<Item>> {
     let what = "the number of passes of a loop that carries a sequence";
     let limit = limit.map(|limit| known::fixed(b, what, &limit)).transpose()?;

@@ -166,7 +166,7 @@ pub(super) fn quantize(b: &mut Builder, node: &Node) -> Result<Value> {
 }
 
 /// `x` as `u8` over its own range, which always takes in 0.
-pub(super) fn quantize_by_range(b: &mut Builder, x: Value) -> Result<[Value; 3]> {
+fn quantize_by_range(b: &mut Builder, x: Value) -> Result<[Value; 3]> {
     let all: Vec<usize> = (0..b.rank(x)).collect();
     let low = of(b.reduce(Reduction::Min, x, &all, false)?).min(0.0);
     let high = of(b.reduce(Reduction::Max, x, &all, false)?).max(0.0);
@@ -218,6 +218,12 @@ pub(super) fn integer_matmul(b: &mut Builder, x: &Quantized, y: &Quantized) -> R
 pub(super) fn scaled_matmul(b: &mut Builder, x: &Quantized, y: &Quantized) -> Result<Formula> {
     let scale = of(by_row(b, x.scale)?).cast(DType::F32) * of(y.scale).cast(DType::F32);
     Ok(of(integer_matmul(b, x, y)?).cast(DType::F32) * scale)
+}
+
+/// The `f32` product of `x`, quantized by its own range, and a quantized matrix.
+pub(super) fn dynamic_matmul(b: &mut Builder, x: Value, y: &Quantized) -> Result<Value> {
+    let [values, scale, zero] = quantize_by_range(b, x)?;
+    scaled_matmul(b, &Quantized { values, scale, zero: Some(zero), axis: None }, y)?.build(b)
 }
 
 /// The `i32` convolution of an image and a filter less their zero points.

@@ -6,6 +6,7 @@ use tensorkiln_ops::Builder;
 use super::activation::{softsign, thresholded_relu};
 use super::indexing::{reverse_prefixes, select, zeros};
 use super::iterate::{self, Pass};
+use super::quantize::{Quantized, dynamic_matmul};
 use super::slicing::equal_pieces;
 use super::{Operator, many, widen};
 use crate::onnx::formula::{Formula, of};
@@ -13,7 +14,7 @@ use crate::onnx::node::{Node, shape_of};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("GRU", |b, n| layer(b, n, Kind::Gru)),
-    many("LSTM", |b, n| layer(b, n, Kind::Lstm)),
+    many("LSTM", lstm),
     many("RNN", |b, n| layer(b, n, Kind::Plain)),
 ];
 
@@ -70,13 +71,50 @@ impl Activation {
     }
 }
 
+/// One direction's weights, as `[features, gates * hidden]`.
+struct Weights {
+    values: Value,
+    /// Set in ONNX Runtime's quantized LSTM, which quantizes each operand by its own range.
+    quantized: Option<Quantized>,
+}
+
+impl Weights {
+    /// From the input at `position`, given the shape of all directions together.
+    fn new(
+        b: &mut Builder,
+        node: &Node,
+        position: usize,
+        direction: usize,
+        shape: &[Dim; 3],
+    ) -> Result<Self> {
+        let all = node.input(position)?;
+        if b.dtype(all).is_float() {
+            let all = b.transpose(all, 1, 2).and_then(|all| b.coerce(all, shape))?;
+            let values = select(b, all, 0, direction).and_then(|own| widen(b, own))?;
+            return Ok(Self { values, quantized: None });
+        }
+        let all = b.coerce(all, shape)?;
+        let mut own = |all| select(b, all, 0, direction);
+        let (values, scale) = (own(all)?, own(node.input(6 + 2 * position)?)?);
+        let zero = Some(own(node.input(7 + 2 * position)?)?)
+            .filter(|&zero| b.as_uniform(zero).is_none_or(|zero| zero.bits() != 0));
+        Ok(Self { values, quantized: Some(Quantized { values, scale, zero, axis: None }) })
+    }
+
+    fn times(&self, b: &mut Builder, x: Value) -> Result<Value> {
+        match &self.quantized {
+            Some(weights) => dynamic_matmul(b, x, weights),
+            None => b.matmul(x, self.values),
+        }
+    }
+}
+
 /// One direction of a layer.
 struct Cell<'a> {
     node: &'a Node<'a>,
     kind: Kind,
     activations: &'a [Activation],
-    /// `[hidden, gates * hidden]`.
-    recurrence: Value,
+    recurrence: Weights,
     /// A GRU's recurrent bias for its candidate, which the reset gate may scale.
     candidate_bias: Formula,
     peepholes: Option<[Value; 3]>,
@@ -95,7 +133,7 @@ impl Cell<'_> {
         if self.kind == Kind::Gru {
             return Ok(vec![self.gru(b, input, hidden)?]);
         }
-        let sums = b.matmul(hidden, self.recurrence).and_then(|own| b.add(input, own))?;
+        let sums = self.recurrence.times(b, hidden).and_then(|own| b.add(input, own))?;
         if self.kind == Kind::Plain {
             return Ok(vec![self.gate(b, 0, of(sums))?]);
         }
@@ -117,7 +155,8 @@ impl Cell<'_> {
     fn gru(&self, b: &mut Builder, input: Value, hidden: Value) -> Result<Formula> {
         let (size, linear_first) =
             (b.size(hidden, 1)?, self.node.flag("linear_before_reset", false)?);
-        let early = b.narrow(self.recurrence, 1, 0, &size * if linear_first { 3 } else { 2 })?;
+        let early =
+            b.narrow(self.recurrence.values, 1, 0, &size * if linear_first { 3 } else { 2 })?;
         let (own, [update, reset, candidate]) =
             (b.matmul(hidden, early)?, equal_pieces(b, input, 1)?.map(of));
         let (own_update, own_reset) =
@@ -127,8 +166,10 @@ impl Cell<'_> {
         let recalled = if linear_first {
             reset * (of(b.narrow(own, 1, &size * 2, &size)?) + &self.candidate_bias)
         } else {
-            let (kept, late) =
-                ((reset * hidden).build(b)?, b.narrow(self.recurrence, 1, &size * 2, &size)?);
+            let (kept, late) = (
+                (reset * hidden).build(b)?,
+                b.narrow(self.recurrence.values, 1, &size * 2, &size)?,
+            );
             of(b.matmul(kept, late)?) + &self.candidate_bias
         };
         Ok((of(1.0) - &update) * self.gate(b, 1, candidate + recalled)? + update * hidden)
@@ -178,6 +219,10 @@ fn activations(node: &Node, defaults: &[&str], directions: usize) -> Result<Vec<
         .collect())
 }
 
+pub(super) fn lstm(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
+    layer(b, node, Kind::Lstm)
+}
+
 fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
     let (gates, defaults): (usize, &[&str]) = match kind {
         Kind::Plain => (1, &["Tanh"]),
@@ -194,8 +239,11 @@ fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
     // The batch comes first in layout 1, and second otherwise.
     let (dtype, time) = (b.dtype(node.input(0)?), usize::from(node.flag("layout", false)?));
     let x = widen(b, node.input(0)?).and_then(|x| b.transpose(x, 0, time))?;
-    let ([_, batch, _], [_, _, size]) = (shape_of(b, x)?, shape_of(b, node.input(2)?)?);
-    let (width, features) = (&size * gates, b.size(node.input(1)?, 2)?);
+    // Quantized weights are stored transposed.
+    let across = if b.dtype(node.input(1)?).is_float() { 2 } else { 1 };
+    let ([_, batch, _], features) = (shape_of(b, x)?, b.size(node.input(1)?, across)?);
+    let size = b.size(node.input(2)?, across)?;
+    let width = &size * gates;
     let lengths = node
         .optional(4)?
         .map(|lengths| b.coerce(lengths, std::slice::from_ref(&batch)))
@@ -211,11 +259,10 @@ fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
             Some(lengths) => reverse_prefixes(b, x, lengths),
             None => b.flip(x, 0),
         };
-        let weights = own(b, node.input(1)?, &[width.clone(), features.clone()])
-            .and_then(|w| b.transpose(w, 0, 1))?;
-        let recurrence = own(b, node.input(2)?, &[width.clone(), size.clone()])
-            .and_then(|r| b.transpose(r, 0, 1))?;
-        let (mut inputs, mut candidate_bias) = (b.matmul(x, weights)?, of(0.0));
+        let shape = |rows: &Dim| [directions.len().into(), rows.clone(), width.clone()];
+        let weights = Weights::new(b, node, 1, direction, &shape(&features))?;
+        let recurrence = Weights::new(b, node, 2, direction, &shape(&size))?;
+        let (mut inputs, mut candidate_bias) = (weights.times(b, x)?, of(0.0));
         if let Some(biases) = node.optional(3)? {
             let [early, mut late] =
                 own(b, biases, &[&width * 2]).and_then(|both| equal_pieces(b, both, 0))?;

@@ -1,5 +1,6 @@
 //! ONNX Runtime's attention operators, and its rotary embedding.
 
+use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{DType, Dim, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
@@ -29,11 +30,17 @@ const SETTINGS: [&str; 5] =
 /// Which keys a padding mask lets each query see, in any of the forms that it comes in.
 fn unpadded(b: &mut Builder, mask: Value, keys: &Formula, batch: &Dim) -> Result<Formula> {
     Ok(match b.rank(mask) {
-        1 if b.size(mask, 0)? == batch * 2 && *batch != 0 => {
-            let (ends, starts) = (b.narrow(mask, 0, 0, batch)?, b.narrow(mask, 0, batch, batch)?);
+        1 if b.size(mask, 0)? == *batch => keys.lt(per_entry(b, mask)?),
+        1 => {
+            // The end of each entry, and then, if the mask is twice as long, each start.
+            let length = b.size(mask, 0)?;
+            let parts = length.floor_div(batch).maximum(1).minimum(2);
+            let fits = Condition::Equal(length.clone(), batch * parts);
+            b.require(fits, "a mask of lengths must have one or two for each batch entry")?;
+            let both = b.pad(mask, 0, &Dim::ZERO, &(batch * 2 - length), 0)?;
+            let (ends, starts) = (b.narrow(both, 0, 0, batch)?, b.narrow(both, 0, batch, batch)?);
             keys.lt(per_entry(b, ends)?) & keys.ge(per_entry(b, starts)?)
         }
-        1 => keys.lt(b.coerce_axis(mask, 0, batch).and_then(|ends| per_entry(b, ends))?),
         2 => of(b.unsqueeze(mask, 1).and_then(|mask| b.unsqueeze(mask, 1))?).gt(0),
         3 => of(b.unsqueeze(mask, 1)?).gt(0),
         _ => bail!("the mask {} is not supported", b.ty(mask)),

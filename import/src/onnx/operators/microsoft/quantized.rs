@@ -10,12 +10,13 @@ use crate::onnx::formula::{Formula, of};
 use crate::onnx::node::Node;
 use crate::onnx::operators::product::transposed;
 use crate::onnx::operators::quantize::{
-    self, Quantized, integer_matmul, quantize_by_range, requantize, scaled_matmul,
+    self, Quantized, integer_matmul, requantize, scaled_matmul,
 };
-use crate::onnx::operators::{Operator, activation, item, one, pool, widen};
+use crate::onnx::operators::{Operator, activation, item, many, one, pool, recurrent, widen};
 
 pub const OPERATORS: &[Operator] = &[
     item("DequantizeLinear", quantize::dequantize),
+    many("DynamicQuantizeLSTM", recurrent::lstm),
     one("DynamicQuantizeMatMul", dynamic_matmul),
     one("MatMulIntegerToFloat", |b, n| {
         let (x, y) = (Quantized::new(b, n, [0, 2, 4])?, Quantized::new(b, n, [1, 3, 5])?);
@@ -72,12 +73,8 @@ fn concat(b: &mut Builder, node: &Node) -> Result<Value> {
 }
 
 fn dynamic_matmul(b: &mut Builder, node: &Node) -> Result<Value> {
-    let [values, scale, zero] = quantize_by_range(b, node.input(0)?)?;
-    let (x, y) = (
-        Quantized { values, scale, zero: Some(zero), axis: None },
-        Quantized::new(b, node, [1, 2, 3])?,
-    );
-    let product = scaled_matmul(b, &x, &y)?.build(b)?;
+    let weights = Quantized::new(b, node, [1, 2, 3])?;
+    let product = quantize::dynamic_matmul(b, node.input(0)?, &weights)?;
     plus(b, product, node.optional(4)?)
 }
 
