@@ -44,7 +44,8 @@ impl Analysis {
             let under = node.operands.iter().map(|operand| analysis.work[operand.position()]);
             let stored = precomputed[value.position()] || analysis.is_contraction[value.position()];
             let work = under.fold(analysis.own_work(graph, value), f64::max);
-            analysis.work.push(if stored { 0.0 } else { work });
+            let apart = stored || matches!(node.op, Op::Broadcast(_) | Op::Contiguous);
+            analysis.work.push(if apart { 0.0 } else { work });
         }
         for value in graph.values().filter(|value| analysis.is_contraction[value.position()]) {
             analysis.ends_epilogue[value.position()] = true;

@@ -30,6 +30,8 @@ pub struct Draft {
     /// The variables that all stages share, along which no stage reads what another row wrote.
     pub rows: Vec<Index>,
     pub ordered: bool,
+    /// Whether it has taken in the end of a contraction's epilogue, and so must stay one stage.
+    pub awaits_contraction: bool,
     /// A body other than loops, which takes the only stage as its epilogue, and what each
     /// variable of that stage is in terms of the body's own.
     pub special: Option<(Body, Vec<(Index, Dim)>)>,
@@ -48,6 +50,7 @@ impl Draft {
             stages: Vec::new(),
             rows: Vec::new(),
             ordered: false,
+            awaits_contraction: false,
             special: None,
             faults: Vec::new(),
             origins: Vec::new(),

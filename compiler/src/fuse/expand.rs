@@ -45,6 +45,8 @@ impl Fuser<'_> {
             });
         }
         self.note_origin(site.kernel, value);
+        self.drafts[site.kernel].awaits_contraction |=
+            self.analysis.ends_epilogue[value.position()];
         let nested = Use { nested: true, ..at.clone() };
         let expr = match &node.op {
             _ if self.analysis.is_contraction[value.position()] => self.contract(value, &at),

@@ -228,7 +228,11 @@ impl Fuser<'_> {
         let kernel = uses[0].site.kernel;
         let draft = &self.drafts[kernel];
         let worthwhile = self.analysis.work[value.position()] * 8.0 >= draft.work;
-        if !draft.takes_stages() || !worthwhile || self.analysis.ends_epilogue[value.position()] {
+        if !draft.takes_stages()
+            || draft.awaits_contraction
+            || !worthwhile
+            || self.analysis.ends_epilogue[value.position()]
+        {
             return false;
         }
         // Axes that every reader indexes alike by whole rows are shared. The others get new loops.

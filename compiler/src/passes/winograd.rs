@@ -56,9 +56,11 @@ impl Transforms {
 }
 
 /// The bytes of weights that one core streams from memory in a cycle.
-const STREAMED_BYTES: f64 = 4.0;
+const STREAMED_BYTES: f64 = 3.0;
 /// The cycles that transforming costs for each transformed value, going in or coming out.
 const TRANSFORM_CYCLES: f64 = 0.7;
+/// Larger weights also cost memory and time to load, so the gain must be at least this clear.
+const SHARE_OF_DIRECT: f64 = 0.8;
 /// The side of the image that is assumed where it is symbolic.
 const USUAL_SIDE: usize = 28;
 
@@ -92,7 +94,7 @@ pub fn choose(
         cycles(positions, tiles) + positions * tiles * (inputs + outputs) as f64 * TRANSFORM_CYCLES
     };
     let best = if transformed(4) < transformed(2) { 4 } else { 2 };
-    (transformed(best) < 0.85 * cycles(9.0, (height * width) as f64)).then_some(best)
+    (transformed(best) < SHARE_OF_DIRECT * cycles(9.0, (height * width) as f64)).then_some(best)
 }
 
 /// The convolution of channels-last `x`.
