@@ -19,6 +19,7 @@
 //! | `llvm` | [`Backend::Llvm`] and [`Backend::Tiered`], which need LLVM 22 |
 //! | `ndarray` | Conversions to and from that crate's arrays |
 
+mod aot;
 mod cancel;
 mod dtype;
 mod env_func;
@@ -37,6 +38,7 @@ mod tree;
 mod variable;
 mod view;
 
+pub use aot::{Build, BuildReport, BuiltModel};
 pub use cancel::CancelToken;
 pub use dtype::{DType, Element, Number};
 pub use env_func::{Any, EnvFunc, EnvFuncBuilder};

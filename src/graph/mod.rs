@@ -22,6 +22,10 @@ pub struct Port {
 }
 
 impl Port {
+    pub(crate) fn new(name: &str, ty: &ir::TensorType) -> Self {
+        Self { name: name.to_owned(), ty: TensorType::from_ir(ty) }
+    }
+
     /// Its name.
     pub fn name(&self) -> &str {
         &self.name
@@ -75,10 +79,7 @@ pub struct Graph {
 impl Graph {
     pub(crate) fn new(graph: ir::Graph, state: Vec<Tensor>, functions: Vec<EnvFunc>) -> Self {
         let ports = |all: &[ir::graph::Port]| {
-            let port = |port: &ir::graph::Port| Port {
-                name: port.name.clone(),
-                ty: TensorType::from_ir(&graph[port.value].ty),
-            };
+            let port = |port: &ir::graph::Port| Port::new(&port.name, &graph[port.value].ty);
             all[..all.len() - state.len()].iter().map(port).collect()
         };
         Self {

@@ -48,6 +48,9 @@ pub enum Emit {
 
 impl Inspect {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
+        if let Some(summary) = crate::build::describe_params(&self.model) {
+            return print(summary?);
+        }
         let graph = Model::open(&self.model)?.load(flags, &Named::new(), false)?.graph;
         print(with_progress("compiling", || describe(&graph, self.emit, flags))?)
     }

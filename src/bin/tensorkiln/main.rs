@@ -1,6 +1,7 @@
 //! The `tensorkiln` program. Each command has a file of its own.
 
 mod bench;
+mod build;
 mod check;
 mod flags;
 mod inputs;
@@ -30,6 +31,7 @@ enum Command {
     Check(check::Check),
     Bench(bench::Bench),
     Inspect(inspect::Inspect),
+    Build(build::Build),
     /// Print a script that completes this program's arguments in a shell
     Completions {
         shell: clap_complete::Shell,
@@ -49,6 +51,7 @@ fn execute(Cli { command, flags }: Cli) -> Result<()> {
         Command::Check(check) => check.execute(&flags),
         Command::Bench(bench) => bench.execute(&flags),
         Command::Inspect(inspect) => inspect.execute(&flags),
+        Command::Build(build) => build.execute(&flags),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tensorkiln", &mut script);

@@ -1,0 +1,64 @@
+//! `tensorkiln build`, and what `inspect` says of the params that it writes.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use tensorkiln::Result;
+use tensorkiln_driver::aot::ParamsFile;
+use tensorkiln_ir::{Bytes, params};
+
+use crate::flags::Flags;
+use crate::inputs::Named;
+use crate::model::Model;
+use crate::terminal::{print_line, tell, with_progress};
+
+/// Compile a model to an object file, a C header and a params file
+#[derive(Args)]
+pub struct Build {
+    /// An ONNX file or a saved graph
+    model: PathBuf,
+    /// The folder to write into
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Starts each file's name and each exported symbol
+    #[arg(long, default_value = "net")]
+    name: String,
+    /// The system to build for, such as aarch64-unknown-linux-gnu [default: this one]
+    #[arg(long, value_name = "TRIPLE")]
+    target: Option<String>,
+    /// Such as haswell, znver4 or neoverse-n1 [default: this one, or with --target its baseline]
+    #[arg(long)]
+    cpu: Option<String>,
+    /// Put params inside the object
+    #[arg(long)]
+    embed: bool,
+    /// Also link a shared library, with $CC
+    #[arg(long)]
+    shared: bool,
+}
+
+impl Build {
+    pub fn execute(&self, flags: &Flags) -> Result<()> {
+        let mut build = tensorkiln::Build::new(&self.name).options(flags.options());
+        build = build.embed(self.embed).shared(self.shared);
+        if let Some(target) = &self.target {
+            build = build.target(target);
+        }
+        if let Some(cpu) = &self.cpu {
+            build = build.cpu(cpu);
+        }
+        let graph = Model::open(&self.model)?.load(flags, &Named::new(), false)?.graph;
+        let report = with_progress("building", || build.write(&graph, &self.out))?;
+        report.notes().iter().for_each(|note| tell(format_args!("note: {note}")));
+        report.files().iter().try_for_each(|file| print_line(file.display()))
+    }
+}
+
+/// The summary of a params file, once its checksum holds. `None` for any other file.
+pub fn describe_params(path: &Path) -> Option<Result<String>> {
+    let named = path.extension().is_some_and(|extension| extension == "params");
+    let bytes = Bytes::map(path).ok().filter(|bytes| named || bytes.starts_with(params::MAGIC))?;
+    let summary = ParamsFile::new(bytes)
+        .and_then(|file| file.verify().map(|()| format!("{file}the checksum holds\n")));
+    Some(summary.map_err(|error| error.at(path.display()).into()))
+}
