@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# The tests that take too long for CI. Name some to run only those.
+#
+#   scripts/long-tests.sh [random] [lifetimes] [emulated] [release]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+random() {
+    PROPTEST_CASES=${PROPTEST_CASES:-100000} cargo test --release --workspace --all-features random
+}
+
+lifetimes() {
+    TENSORKILN_TEST_ROUNDS=10000 cargo test --workspace --all-features --test driver lifetimes::
+}
+
+emulated() {
+    scripts/emulated-tests.sh
+}
+
+# Installs the program from its packages and from git, and uses it outside the checkout.
+release() {
+    local root=$PWD scratch patches=()
+    scratch=$(mktemp -d)
+    # shellcheck disable=SC2064
+    trap "rm -rf '$scratch'" EXIT
+    export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
+    cargo package --locked --workspace --no-verify
+    for package in "$CARGO_TARGET_DIR"/package/tensorkiln*.crate; do
+        tar -xzf "$package" -C "$scratch"
+    done
+    cd "$scratch"
+    for folder in tensorkiln-[a-z]*; do
+        patches+=(--config "patch.crates-io.${folder%-*}.path='$scratch/$folder'")
+    done
+    cargo install --root from-packages --path tensorkiln-[0-9]* "${patches[@]}"
+    cargo install --root from-git --locked --git "file://$root" tensorkiln
+    for program in from-*/bin/tensorkiln; do
+        "$program" run "$root/examples/c/xor.graph"
+        "$program" build "$root/examples/c/xor.graph" --out built
+    done
+    cargo run --manifest-path "$root/examples/build-script/Cargo.toml"
+    cd "$root"
+    local library
+    library=$(cargo tree --package tensorkiln --no-default-features --edges normal --prefix none)
+    if grep -E '^(clap|indicatif|tokenizers|hf-hub|ureq|reqwest) ' <<<"$library"; then
+        echo "the library alone must not depend on these" >&2
+        exit 1
+    fi
+}
+
+(($#)) || set -- random lifetimes emulated release
+scripts/install-dependencies.sh
+for name in "$@"; do
+    case $name in
+    random | lifetimes | emulated | release) "$name" ;;
+    *) echo "there is no long test called $name" >&2 && exit 2 ;;
+    esac
+done
