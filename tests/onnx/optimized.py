@@ -136,9 +136,8 @@ def main(folder: Path, scratch: Path) -> None:
     )
     for per_channel in [False, True]:
         copy = onnx.load_from_string(graph.SerializeToString())
-        quantization.quantize_dynamic(
-            copy, scratch, per_channel=per_channel, weight_type=quantization.QuantType.QUInt8
-        )
+        # With 7-bit weights, ONNX Runtime's own products do not saturate.
+        quantization.quantize_dynamic(copy, scratch, per_channel=per_channel, reduce_range=True)
         keep(
             f"lstm_{per_channel}",
             onnx.load(scratch),

@@ -7,7 +7,6 @@ use tensorkiln_ir::limits::{MAX_FOLDING_WORK, MAX_SEQUENCE};
 use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, Graph, Op, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
-use super::formula::of;
 use super::node::Node;
 
 /// The contents of `x`, which must follow from constants. If they follow from an input of the
@@ -155,15 +154,6 @@ pub fn size(b: &mut Builder, x: Value, bound: Option<Dim>) -> Result<Dim> {
 
 pub fn sizes(b: &mut Builder, x: Value) -> Result<Vec<Dim>> {
     elements(b, x)?.into_iter().map(|element| size(b, element, None)).collect()
-}
-
-/// One integer that may be negative. If only the data tells, it is a difference of two sizes.
-pub fn offset(b: &mut Builder, x: Value) -> Result<Dim> {
-    if let Some(offset) = as_size(b, x) {
-        return Ok(offset);
-    }
-    let (above, below) = (of(x).max(0).build(b)?, (-of(x).min(0)).build(b)?);
-    Ok(b.define_size(above, None)? - b.define_size(below, None)?)
 }
 
 impl Node<'_> {

@@ -2,11 +2,11 @@
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
-use tensorkiln_ir::{DType, Dim, Op, Result, Value, ensure};
+use tensorkiln_ir::{Atom, DType, Dim, Op, Result, Symbol, Value, ensure};
 use tensorkiln_ops::Builder;
 
 use super::{Operator, many, one};
-use crate::onnx::formula::of;
+use crate::onnx::formula::{Formula, of};
 use crate::onnx::known;
 use crate::onnx::node::{Node, distinct_axes, missing};
 
@@ -17,6 +17,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("Split", split),
     one("Trilu", trilu),
 ];
+
+/// No axis is this long, and clamping to it keeps the arithmetic of a slice exact.
+const FAR: i64 = MAX_TENSOR_BYTES;
 
 fn slice(b: &mut Builder, node: &Node) -> Result<Value> {
     let mut x = node.input(0)?;
@@ -44,46 +47,77 @@ fn slice_axis(
     step: i64,
 ) -> Result<Value> {
     ensure!(step != 0, "a slice's step cannot be 0");
-    // No axis is this long, and clamping to it keeps the arithmetic exact.
-    let far = MAX_TENSOR_BYTES;
-    let (extent, step) = (b.size(x, axis)?, step.clamp(-far, far));
-    let (lows, high) = if step > 0 { ([0, 0], extent.clone()) } else { ([0, -1], &extent - 1) };
-    let mut place = |at: Value, low: i64| match known::as_size(b, at) {
-        Some(known) => {
-            let place = match known.as_const() {
-                Some(at) if at >= far => high.clone(),
-                // Some exporters write the greatest 32-bit integer for "to the end".
-                Some(at) if at == i64::from(i32::MAX) && extent.as_const().is_none() => {
-                    let fits = Condition::AtMost(extent.clone(), at.into());
-                    b.require(fits, "the axis is too long for a 32-bit position")?;
-                    high.clone()
-                }
-                Some(at) if at <= -far => high.minimum(low),
-                _ => {
-                    (&known + &extent * (-&known).maximum(0).minimum(1)).maximum(low).minimum(&high)
-                }
-            };
-            Ok((of(&place), Some(place)))
-        }
-        None => {
-            let place = of(at).lt(0).select(of(at) + &extent, at).clamp(low, &high);
-            place.build(b).map(|place| (of(place), None))
-        }
-    };
-    let (start, size) = match [place(ends[0], lows[0])?, place(ends[1], lows[1])?] {
-        [(_, Some(start)), (_, Some(end))] => {
-            let size = ((end - &start) * step.signum()).maximum(0).ceil_div(step.abs());
-            (start, size)
-        }
-        [(start, known_start), (end, _)] => {
+    let (extent, step) = (b.size(x, axis)?, step.clamp(-FAR, FAR));
+    let mut known = ends.map(|at| known::as_size(b, at));
+    // Some exporters write the greatest 32-bit integer for "to the end".
+    for at in known.iter_mut().flatten().filter(|at| **at == i64::from(i32::MAX)) {
+        let fits = Condition::AtMost(extent.clone(), at.clone());
+        b.require(fits, "the axis is too long for a 32-bit position")?;
+        *at = FAR.into();
+    }
+    let (start, size) = match &known {
+        [Some(start), Some(end)] => simplest_range(&extent, [start, end], step),
+        [known_start, _] => {
+            let [start, end] = [0, 1].map(|which| {
+                let (at, (low, high)) = (of(ends[which]), limits(&extent, which, step));
+                at.lt(0).select(at.min(0) + &extent, &at).clamp(low, high)
+            });
             let size = ((((end - &start) * step.signum()).max(0) + (step.abs() - 1)) / step.abs())
                 .build(b)?;
-            let size = b.define_size(size, Some(extent.clone()))?;
-            let first = start.max(0).build(b)?;
-            (known_start.map_or_else(|| b.define_size(first, Some(extent)), Ok)?, size)
+            let start = match known_start {
+                Some(start) => place(&extent, start, 0, step),
+                None => {
+                    start.max(0).build(b).and_then(|x| b.define_size(x, Some(extent.clone())))?
+                }
+            };
+            (start, b.define_size(size, Some(extent))?)
         }
     };
     b.push(Op::Slice { axis, start, step, size }, &[x])
+}
+
+/// What a slice's start (0) or end (1) is clamped to.
+fn limits(extent: &Dim, which: usize, step: i64) -> (i64, Dim) {
+    if step > 0 { (0, extent.clone()) } else { (-(which as i64), extent - 1) }
+}
+
+fn place(extent: &Dim, at: &Dim, which: usize, step: i64) -> Dim {
+    let (low, high) = limits(extent, which, step);
+    match at.as_const() {
+        Some(at) if at >= FAR => high,
+        Some(at) if at <= -FAR => high.minimum(low),
+        _ => (at + extent * (-at).maximum(0).minimum(1)).maximum(low).minimum(high),
+    }
+}
+
+/// The first position and the size of a slice.
+fn range(extent: &Dim, [start, end]: [&Dim; 2], step: i64) -> (Dim, Dim) {
+    let (start, end) = (place(extent, start, 0, step), place(extent, end, 1, step));
+    let size = ((end - &start) * step.signum()).maximum(0).ceil_div(step.abs());
+    (start, size)
+}
+
+/// As [`range`], without the clamping that matters only if the axis is empty.
+///
+/// In `x[n - 1:]` of `2n - 1` elements the start is negative when `n` is 0, and saying so would
+/// bury the size, `n`, under minima that every later size inherits.
+fn simplest_range(extent: &Dim, ends: [&Dim; 2], step: i64) -> (Dim, Dim) {
+    let with = |dim: &Dim, symbols: &[Symbol], new: &dyn Fn(Dim) -> Dim| {
+        dim.substitute(&mut |atom| match atom {
+            Atom::Symbol(own) if symbols.contains(own) => Some(new(own.clone().into())),
+            _ => None,
+        })
+    };
+    let at_zero =
+        |dim: &Dim, symbol: &Symbol| with(dim, std::slice::from_ref(symbol), &|_| Dim::ZERO);
+    let mut needed = extent.symbols();
+    needed.retain(|symbol| symbol.bound().is_none() && at_zero(extent, symbol).is_at_most(0));
+    let [raised, start, end] = [extent, ends[0], ends[1]].map(|dim| with(dim, &needed, &|n| n + 1));
+    let (start, size) = range(&raised, [&start, &end], step);
+    let [start, size] = [start, size].map(|dim| with(&dim, &needed, &|n| n - 1));
+    let holds_at_zero =
+        |symbol| at_zero(&size, symbol) == 0 || at_zero(extent, symbol).is_at_most(-1);
+    if needed.iter().all(holds_at_zero) { (start, size) } else { range(extent, ends, step) }
 }
 
 /// Cuts an axis into pieces of `sizes`, which must add up to it.
@@ -140,33 +174,50 @@ fn pad(b: &mut Builder, node: &Node) -> Result<Value> {
         None => b.scalar(b.dtype(x), node.float("value", 0.0)?)?,
     };
     for (at, &axis) in axes.iter().enumerate() {
-        let (before, after) =
-            (known::offset(b, pads[at])?, known::offset(b, pads[at + axes.len()])?);
-        if mode == "constant" {
-            x = b.pad(x, axis, &before, &after, fill)?;
-        } else if before != 0 || after != 0 {
-            let cropped = b.pad(x, axis, &before.minimum(0), &after.minimum(0), fill)?;
-            x = extend(b, cropped, axis, [before.maximum(0), after.maximum(0)], mode)?;
-        }
+        let (ends, size) = ([pads[at], pads[at + axes.len()]], b.size(x, axis)?);
+        let is_inside = |pad: &Dim| pad.is_within(&size);
+        x = match ends.map(|end| known::as_size(b, end)) {
+            [Some(before), Some(after)] if mode == "constant" || before == 0 && after == 0 => {
+                b.pad(x, axis, &before, &after, fill)?
+            }
+            [Some(before), Some(after)]
+                if mode == "reflect" && is_inside(&before) && is_inside(&after) =>
+            {
+                let head = b.slice(x, axis, &before, -1, &before)?;
+                let tail = b.slice(x, axis, &(&size - 2), -1, &after)?;
+                b.concat(&[head, x, tail], axis)?
+            }
+            _ => pad_by_gather(b, x, axis, ends, mode, fill)?,
+        };
     }
     Ok(x)
 }
 
-/// Pads an axis with its own elements.
-fn extend(b: &mut Builder, x: Value, axis: usize, pads: [Dim; 2], mode: &str) -> Result<Value> {
-    let (size, [before, after]) = (b.size(x, axis)?, &pads);
-    if mode == "reflect" && pads.iter().all(|pad| (pad + 1).is_at_most(&size)) {
-        let ends =
-            [b.slice(x, axis, before, -1, before)?, b.slice(x, axis, &(&size - 2), -1, after)?];
-        return b.concat(&[ends[0], x, ends[1]], axis);
+/// Pads an axis in any mode, by counts that only the data may tell. Negative ones crop it first.
+fn pad_by_gather(
+    b: &mut Builder,
+    mut x: Value,
+    axis: usize,
+    ends: [Value; 2],
+    mode: &str,
+    fill: Value,
+) -> Result<Value> {
+    let (size, [before, after]) = (b.size(x, axis)?, ends.map(of));
+    let total =
+        (&before + &after + &size).build(b).and_then(|total| known::size(b, total, None))?;
+    let kept = of((before.min(0) + after.min(0) + &size).build(b)?);
+    let at = of(b.iota(&total)?) - before.max(0);
+    let wrapped = |period: &Formula| (&at % period + period) % period;
+    let last = &kept - 1;
+    let mut positions = match mode {
+        "wrap" => wrapped(&kept),
+        "reflect" => &last - (wrapped(&(&last * 2)) - &last).abs(),
+        _ => at.clamp(0, last),
+    } - before.min(0);
+    if mode == "constant" {
+        x = b.pad(x, axis, &Dim::ZERO, &Dim::ONE, fill)?;
+        positions = (at.ge(0) & at.lt(kept)).select(positions, size);
     }
-    let at = of(b.iota(&(&size + before + after))?) - before;
-    let wrapped = |period: Dim| (&at % &period + &period) % &period;
-    let positions = match mode {
-        "edge" => at.clamp(0, &size - 1),
-        "wrap" => wrapped(size.clone()),
-        _ => of(&size - 1) - (wrapped((&size - 1) * 2) - (&size - 1)).abs(),
-    };
     let positions = positions.build(b)?;
     b.take(x, positions, axis)
 }

@@ -158,3 +158,20 @@ fn a_whole_factor_of_nearest_resizing_is_a_view() {
     assert!(live(&load(13, text))[1..].iter().all(|op| op.is_view()));
     check(13, text, &["f32[1,2] 1 2"], &["f32[1,6] 1 1 1 2 2 2"]);
 }
+
+#[test]
+fn a_slice_at_computed_positions_has_a_plain_size_and_takes_an_empty_axis() {
+    let text = "input x f32[n]
+        const one i64[1] 1
+        const end i64[1] 9223372036854775807
+        both = Concat(x, x) axis=0
+        length = Shape(x)
+        less = Sub(length, one)
+        odd = Add(length, less)
+        middle = Slice(both, less, odd)
+        tail = Slice(both, less, end)
+        output middle tail";
+    assert_eq!(output_type(&load(13, text)), "f32[n]");
+    check(13, text, &["f32[2] 1 2"], &["f32[2] 2 1", "f32[3] 2 1 2"]);
+    check(13, text, &["f32[0]"], &["f32[0]", "f32[0]"]);
+}
