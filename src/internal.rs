@@ -108,3 +108,13 @@ impl StagedFile {
         self.file.persist(&self.path).map_err(|cause| cannot_write(&self.path, cause.error))
     }
 }
+
+/// Feeds a model that was compiled [`profiled`], and tells `record` the time of each call.
+#[cfg(feature = "language")]
+pub fn feed_timed(
+    model: &mut crate::language::LanguageModel,
+    tokens: &[u32],
+    record: &mut crate::language::engine::Record,
+) -> Result<()> {
+    model.engine.feed_recording(tokens, Some(record))
+}

@@ -16,6 +16,8 @@
 //! | Cargo feature | What it adds |
 //! |---|---|
 //! | `cli` (default) | The `tensorkiln` program |
+//! | `language` | The module `language`: language models, with their tokenizers and chat templates |
+//! | `hub` | `language::Hub`, which downloads them. `cli` turns on both |
 //! | `llvm` | [`Backend::Llvm`] and [`Backend::Tiered`], which need LLVM 22 |
 //! | `ndarray` | Conversions to and from that crate's arrays |
 
@@ -29,6 +31,8 @@ mod function;
 mod graph;
 #[doc(hidden)]
 pub mod internal;
+#[cfg(feature = "language")]
+pub mod language;
 mod options;
 mod recent;
 mod shape;

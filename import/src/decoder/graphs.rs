@@ -7,6 +7,9 @@ use tensorkiln_ir::{DType, Dim, Graph, Result, TensorType, ensure};
 use super::forward::{Cache, Forward};
 use super::{Checkpoint, Mode, NodeList};
 
+/// The context that a model gets unless more is asked for. It bounds the cache and the scratch.
+pub const DEFAULT_CONTEXT: usize = 8192;
+
 /// Which graph for inference is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Inference {

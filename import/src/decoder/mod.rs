@@ -20,5 +20,5 @@ mod weights;
 pub use checkpoint::{Checkpoint, Storage, Stored, read_json, read_text, shard_names};
 pub use condition::Mode;
 pub use config::{Hyperparameters, RopeScaling};
-pub use graphs::{Inference, inference_graph, training_graph};
+pub use graphs::{DEFAULT_CONTEXT, Inference, inference_graph, training_graph};
 pub use list::{Binding, Buffer, Node, NodeList, WeightType};

@@ -9,10 +9,12 @@ use tensorkiln::{CompiledFunction, OutputBuffer, Result, Tensor, TensorView, int
 use tensorkiln_ir::Symbol;
 use tensorkiln_runtime::Buffer;
 
+use crate::decoder::is_decoder;
 use crate::flags::Flags;
 use crate::inputs::InputFlags;
 use crate::model::{self, Model};
 use crate::terminal::{print_line, with_progress};
+use crate::throughput::Throughput;
 
 /// Calls are timed in batches of at least this long, so that reading the clock does not count.
 const BATCH: Duration = Duration::from_micros(50);
@@ -23,10 +25,12 @@ const SHOWN_ORIGINS: usize = 4;
 /// Time a model: its first result, its compilation and its calls
 #[derive(Args)]
 pub struct Bench {
-    /// An ONNX model or a saved graph
+    /// An ONNX model, a saved graph or a language model
     model: PathBuf,
     #[command(flatten)]
     inputs: InputFlags,
+    #[command(flatten)]
+    throughput: Throughput,
     /// How long to keep calling it
     #[arg(long, value_name = "S", default_value = "1", value_parser = seconds)]
     seconds: Duration,
@@ -44,15 +48,31 @@ fn seconds(text: &str) -> Result<Duration, String> {
 }
 
 /// One kernel call's share of a model's call.
-struct Row {
-    function: String,
-    micros: f64,
-    gflops: Option<f64>,
-    origins: Vec<String>,
+pub struct Row {
+    pub function: String,
+    pub micros: f64,
+    pub gflops: Option<f64>,
+    pub origins: Vec<String>,
+}
+
+impl Row {
+    pub fn to_json(&self) -> serde_json::Value {
+        let Self { function, micros, gflops, origins } = self;
+        json!({ "function": function, "us": micros, "gflops": gflops, "origins": origins })
+    }
 }
 
 impl Bench {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
+        if self.throughput.is_asked() || is_decoder(&self.model) {
+            return self.throughput.execute(
+                &self.model,
+                flags,
+                self.seconds,
+                self.profile,
+                self.json,
+            );
+        }
         let start = Instant::now();
         let mut model = Model::open(&self.model)?;
         let opening = start.elapsed();
@@ -96,8 +116,7 @@ impl Bench {
                 "kernels": kernels, "arena_bytes": arena_bytes,
             });
             if self.profile {
-                let row = |row: &Row| json!({ "function": row.function, "us": row.micros, "gflops": row.gflops, "origins": row.origins });
-                report["profile"] = rows.iter().map(row).collect();
+                report["profile"] = rows.iter().map(Row::to_json).collect();
             }
             return print_line(report);
         }
@@ -164,7 +183,7 @@ impl Bench {
     }
 }
 
-fn print_rows(rows: &[Row]) -> Result<()> {
+pub fn print_rows(rows: &[Row]) -> Result<()> {
     let total: f64 = rows.iter().map(|row| row.micros).sum();
     let width = rows.iter().map(|row| row.function.len()).max().unwrap_or(0).max("kernel".len());
     if !rows.is_empty() {
@@ -184,7 +203,7 @@ fn print_rows(rows: &[Row]) -> Result<()> {
     })
 }
 
-fn middle(mut samples: Vec<f64>) -> f64 {
+pub fn middle(mut samples: Vec<f64>) -> f64 {
     let middle = samples.len() / 2;
     *samples.select_nth_unstable_by(middle, f64::total_cmp).1
 }

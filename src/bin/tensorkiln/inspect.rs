@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 use std::path::PathBuf;
 
+use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
 use tensorkiln::{Graph, Result, internal};
 use tensorkiln_driver::{self as driver, Listing};
-use tensorkiln_ir::Op;
+use tensorkiln_ir::{self as ir, Op, bail};
 
+use crate::decoder;
 use crate::flags::Flags;
 use crate::inputs::Named;
 use crate::model::Model;
@@ -17,17 +19,22 @@ use crate::terminal::{print, with_progress};
 /// Show a model, or a stage of compiling it
 #[derive(Args)]
 pub struct Inspect {
-    /// An ONNX model or a saved graph
+    /// An ONNX model, a saved graph, a language model, its config.json, or a node list
     model: PathBuf,
     /// What to show
     #[arg(long, value_enum, default_value = "summary")]
     emit: Emit,
+    /// For a language model, what its nodes are lowered for
+    #[arg(long, value_parser = PossibleValuesParser::new(["prefill", "decode", "backward"]))]
+    mode: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Emit {
     /// Inputs, outputs, state, metadata, and counts of operations and weights
     Summary,
+    /// A language model's node list, as JSON
+    Nodes,
     /// The graph of primitives, as imported
     Graph,
     /// The graph's nodes, grouped into kernels
@@ -51,16 +58,29 @@ impl Inspect {
         if let Some(summary) = crate::build::describe_params(&self.model) {
             return print(summary?);
         }
+        if self.mode.is_some() || decoder::is_decoder(&self.model) {
+            let mode = self.mode.as_deref().map(str::parse).transpose()?;
+            return print(decoder::describe(&self.model, self.emit, mode, flags)?);
+        }
         let graph = Model::open(&self.model)?.load(flags, &Named::new(), false)?.graph;
         print(with_progress("compiling", || describe(&graph, self.emit, flags))?)
     }
 }
 
 pub fn describe(graph: &Graph, emit: Emit, flags: &Flags) -> Result<String> {
-    let (nodes, options) = (internal::ir_graph(graph), internal::driver_options(&flags.options())?);
+    match emit {
+        Emit::Summary => Ok(summary(graph)),
+        Emit::Graph => Ok(graph.to_string()),
+        _ => stage(internal::ir_graph(graph), emit, flags),
+    }
+}
+
+/// A stage of compiling `nodes`.
+pub fn stage(nodes: &ir::Graph, emit: Emit, flags: &Flags) -> Result<String> {
+    let options = internal::driver_options(&flags.options())?;
     let listing = match emit {
-        Emit::Summary => return Ok(summary(graph)),
-        Emit::Graph => return Ok(graph.to_string()),
+        Emit::Nodes => bail!("only a language model has a node list"),
+        Emit::Summary | Emit::Graph => return Ok(nodes.to_string()),
         Emit::Dot => return Ok(nodes.to_dot()),
         Emit::Fused => return Ok(driver::explain(nodes, &options)?.1),
         Emit::Kernels => Listing::Kernels,

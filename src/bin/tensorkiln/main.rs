@@ -3,12 +3,15 @@
 mod bench;
 mod build;
 mod check;
+mod decoder;
 mod flags;
+mod generate;
 mod inputs;
 mod inspect;
 mod model;
 mod run;
 mod terminal;
+mod throughput;
 
 use std::process::ExitCode;
 
@@ -32,6 +35,7 @@ enum Command {
     Bench(bench::Bench),
     Inspect(inspect::Inspect),
     Build(build::Build),
+    Generate(generate::Generate),
     /// Print a script that completes this program's arguments in a shell
     Completions {
         shell: clap_complete::Shell,
@@ -52,6 +56,7 @@ fn execute(Cli { command, flags }: Cli) -> Result<()> {
         Command::Bench(bench) => bench.execute(&flags),
         Command::Inspect(inspect) => inspect.execute(&flags),
         Command::Build(build) => build.execute(&flags),
+        Command::Generate(generate) => generate.execute(&flags),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tensorkiln", &mut script);

@@ -1,0 +1,136 @@
+//! What the commands share for language models: finding one, opening it, and showing it.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use tensorkiln::language::{Hub, LanguageModel, LanguageOptions};
+use tensorkiln::{Error, Result};
+use tensorkiln_import::decoder::{Checkpoint, Hyperparameters, Inference, Mode, NodeList};
+use tensorkiln_import::decoder::{
+    DEFAULT_CONTEXT, gguf, inference_graph, read_json, training_graph,
+};
+use tensorkiln_ir::{DType, bail, ensure};
+
+use crate::flags::Flags;
+use crate::inspect::{Emit, stage};
+use crate::terminal::with_progress;
+
+/// The hub name that `model` is, unless it is a path or starts with a folder that is here.
+fn hub_name(model: &Path) -> Option<&str> {
+    let is_local = model.components().next().is_some_and(|first| Path::new(&first).exists());
+    model.to_str().filter(|name| !is_local && Hub::is_name(name))
+}
+
+/// Whether `model` is a checkpoint, a config or a node list.
+pub fn is_decoder(model: &Path) -> bool {
+    let mut start = [0; 4];
+    let is_read = model.is_file()
+        && File::open(model).and_then(|mut file| file.read_exact(&mut start)).is_ok();
+    (is_read && start == *gguf::MAGIC)
+        || model.extension().is_some_and(|it| it == "gguf" || it == "json" || it == "safetensors")
+        || model.join("config.json").exists()
+        || hub_name(model).is_some()
+}
+
+/// Where the model is, after downloading it if need be.
+fn locate(model: &Path) -> Result<PathBuf> {
+    let Some(name) = hub_name(model) else { return Ok(model.to_owned()) };
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
+    let bar = ProgressBar::no_length().with_style(style.map_err(Error::new)?);
+    let path = Hub::from_env().download(name, |file, done, length| {
+        if done == 0 {
+            bar.reset();
+            bar.set_message(file.to_owned());
+        }
+        bar.set_length(length.unwrap_or(done));
+        bar.set_position(done);
+    });
+    bar.finish_and_clear();
+    path
+}
+
+pub fn open(model: &Path, flags: &Flags, options: &LanguageOptions) -> Result<LanguageModel> {
+    let unused = flags.dims.is_empty() && flags.constants.is_empty();
+    ensure!(unused, "--dim and --const do not apply to running a language model");
+    let path = locate(model)?;
+    with_progress("compiling", || LanguageModel::open_with(path, options))
+}
+
+pub fn describe(model: &Path, emit: Emit, mode: Option<Mode>, flags: &Flags) -> Result<String> {
+    let (list, checkpoint) = if model.extension().is_some_and(|it| it == "json") {
+        let json = read_json(model)?;
+        let list = match json.get("nodes").or(json.get("buffers")) {
+            Some(_) => NodeList::from_json(json),
+            None => Hyperparameters::from_config(&json).and_then(|it| NodeList::standard(&it)),
+        };
+        (list.map_err(|error| error.at(model.display()))?, None)
+    } else {
+        let checkpoint = Checkpoint::open(&locate(model)?)?;
+        (NodeList::of_checkpoint(&checkpoint)?, Some(checkpoint))
+    };
+    let lowered = mode.map_or(Ok(list.clone()), |mode| list.lower(mode))?;
+    if emit == Emit::Nodes {
+        return Ok(lowered.to_json()? + "\n");
+    }
+    let mode = lowered.mode().unwrap_or(Mode::Prefill);
+    let context = list.config.context_window.min(DEFAULT_CONTEXT);
+    let graph = match mode {
+        Mode::Backward => training_graph(&list, checkpoint.as_ref(), DType::F32),
+        _ => inference_graph(
+            &list,
+            checkpoint.as_ref(),
+            Inference { mode, context, all_logits: false },
+        ),
+    }?;
+    if emit == Emit::Summary {
+        return summary(&lowered, checkpoint.as_ref());
+    }
+    ensure!(flags.constants.is_empty(), "--const does not apply to a language model");
+    let sizes = graph.input_sizes();
+    if let Some((name, _)) =
+        flags.dims.iter().find(|(name, _)| sizes.iter().all(|it| it.name() != name))
+    {
+        bail!("the graph for {mode} has no size called {name:?}");
+    }
+    let bound =
+        |name: &str| flags.dims.iter().rfind(|(own, _)| own == name).map(|&(_, size)| size.into());
+    stage(&graph.specialize(&|symbol| bound(symbol.name()))?, emit, flags)
+}
+
+fn summary(list: &NodeList, checkpoint: Option<&Checkpoint>) -> Result<String> {
+    let Hyperparameters {
+        layers,
+        hidden,
+        intermediate,
+        heads,
+        kv_heads,
+        head_dim,
+        vocabulary,
+        context,
+        ..
+    } = list.hyperparameters()?;
+    let mut text = format!(
+        "decoder\n  layers: {layers}\n  hidden size: {hidden}\n  intermediate size: {intermediate}\n  \
+         heads: {heads} of {head_dim}, with {kv_heads} for keys and values\n  \
+         vocabulary: {vocabulary}\n  context: {context}\nnodes"
+    );
+    text.extend(list.mode().map(|mode| format!(" for {mode}")));
+    let mut counts = BTreeMap::<&str, usize>::new();
+    list.nodes.iter().for_each(|node| *counts.entry(&node.op).or_default() += 1);
+    for (op, count) in counts {
+        let _ = write!(text, "\n  {}: {count}", op.escape_debug());
+    }
+    if let Some(checkpoint) = checkpoint {
+        let mut bytes = BTreeMap::<String, usize>::new();
+        for tensor in checkpoint.tensors().values() {
+            *bytes.entry(tensor.storage.to_string()).or_default() += tensor.bytes.len();
+        }
+        text += "\nweights";
+        text.extend(bytes.iter().map(|(storage, bytes)| format!("\n  {storage}: {bytes} bytes")));
+    }
+    Ok(text + "\n")
+}

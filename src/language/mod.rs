@@ -1,0 +1,182 @@
+//! Language models: open a checkpoint, and read its answer one token at a time.
+//!
+//! ```no_run
+//! use tensorkiln::language::{LanguageModel, Message, Sampling};
+//!
+//! let mut model = LanguageModel::open("SmolLM2-135M-Instruct")?;
+//! let prompt = model.encode_chat(&[Message::user("How does a kiln work?")])?;
+//! for token in model.generate(&prompt, &Sampling::new().max_tokens(200))? {
+//!     print!("{}", token?.text);
+//! }
+//! # Ok::<(), tensorkiln::Error>(())
+//! ```
+
+mod chat;
+pub(crate) mod engine;
+mod generate;
+mod gguf_tokenizer;
+#[cfg(feature = "hub")]
+mod hub;
+mod sampling;
+mod vocabulary;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+pub use chat::Message;
+pub use generate::{End, Token, Tokens};
+#[cfg(feature = "hub")]
+pub use hub::Hub;
+pub use sampling::Sampling;
+use tensorkiln_import::decoder::{Checkpoint, DEFAULT_CONTEXT, NodeList};
+
+use self::engine::Engine;
+use self::vocabulary::Vocabulary;
+use crate::{Error, Options, Result};
+
+/// How a [`LanguageModel`] is opened.
+///
+/// ```
+/// use tensorkiln::{Options, language::LanguageOptions};
+///
+/// let options = LanguageOptions::new().context(2048).compile(Options::new().threads(4));
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LanguageOptions {
+    compile: Options,
+    context: Option<usize>,
+    node_list: Option<PathBuf>,
+    all_logits: bool,
+}
+
+impl LanguageOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the back end, the threads and the rest of how the model is compiled.
+    pub fn compile(self, options: Options) -> Self {
+        Self { compile: options, ..self }
+    }
+
+    /// Sets the most tokens of a prompt and its answer together. The default is the model's own
+    /// limit or 8192, whichever is less.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// Runs the node list in this JSON file on the checkpoint's weights.
+    pub fn node_list(self, path: impl Into<PathBuf>) -> Self {
+        Self { node_list: Some(path.into()), ..self }
+    }
+
+    /// Whether [`LanguageModel::logits`] keeps a row for every token, or only for the last.
+    pub fn all_logits(self, all_logits: bool) -> Self {
+        Self { all_logits, ..self }
+    }
+}
+
+/// A compiled decoder, with its tokenizer and one key-value cache.
+///
+/// ```no_run
+/// let mut model = tensorkiln::language::LanguageModel::open("model.gguf")?;
+/// model.feed(&model.encode("The capital of France is")?)?;
+/// assert_eq!(model.logits().len(), model.vocabulary_size());
+/// # Ok::<(), tensorkiln::Error>(())
+/// ```
+pub struct LanguageModel {
+    pub(crate) engine: Engine,
+    /// A model whose tokenizer cannot be read can still be fed ids.
+    vocabulary: Result<Vocabulary>,
+}
+
+impl LanguageModel {
+    /// Opens and compiles a Hugging Face folder or a GGUF file, which must not change while in use.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, &LanguageOptions::default())
+    }
+
+    /// As [`LanguageModel::open`], with options.
+    pub fn open_with(path: impl AsRef<Path>, options: &LanguageOptions) -> Result<Self> {
+        let mut checkpoint = Checkpoint::open(path.as_ref())?;
+        let list = match &options.node_list {
+            Some(path) => NodeList::load(path)?,
+            None => NodeList::of_checkpoint(&checkpoint)?,
+        };
+        let vocabulary = match checkpoint.gguf_metadata.as_mut() {
+            Some(keys) => Vocabulary::from_gguf(std::mem::take(keys)).map_err(|error| {
+                error.at(format_args!("the tokenizer of {}", checkpoint.path.display()))
+            }),
+            None => Vocabulary::from_folder(&checkpoint.path),
+        };
+        let context = options.context.unwrap_or(list.config.context_window.min(DEFAULT_CONTEXT));
+        let engine = Engine::new(&list, &checkpoint, context, options)?;
+        Ok(Self { engine, vocabulary })
+    }
+
+    fn vocabulary(&self) -> Result<&Vocabulary> {
+        self.vocabulary.as_ref().map_err(Error::clone)
+    }
+
+    /// The number of different tokens, which is the length of a row of logits.
+    pub fn vocabulary_size(&self) -> usize {
+        self.engine.vocabulary
+    }
+
+    /// The most tokens that the context holds.
+    pub fn context(&self) -> usize {
+        self.engine.context
+    }
+
+    /// The tokens of `text` as it is: special tokens in it are recognized, and none is added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.vocabulary()?.encode(text)
+    }
+
+    /// The tokens of a conversation in the model's chat template, up to where its answer starts.
+    /// A special token's name inside a message stays plain text.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        chat::encode(self.vocabulary()?, messages)
+    }
+
+    /// The text of `tokens`, without the special ones.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.vocabulary()?.decode(tokens)
+    }
+
+    /// Makes `prompt` the context, and gives the tokens that follow it.
+    ///
+    /// What the prompt shares with the start of the context so far is not computed again, so each
+    /// turn of a conversation costs only its new tokens.
+    pub fn generate(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<Tokens<'_>> {
+        let vocabulary = self.vocabulary.as_ref().map_err(Error::clone)?;
+        Tokens::start(&mut self.engine, vocabulary, prompt, sampling)
+    }
+
+    /// Appends `tokens` to the context.
+    pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
+        self.engine.feed(tokens)
+    }
+
+    /// The logits that follow the last token fed, or with [`LanguageOptions::all_logits`] one row
+    /// after another for each token of the context. Empty while the context is.
+    pub fn logits(&self) -> &[f32] {
+        &self.engine.logits
+    }
+
+    /// Empties the context.
+    pub fn reset(&mut self) {
+        self.engine.truncate(0);
+    }
+}
+
+impl fmt::Debug for LanguageModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("LanguageModel"))
+            .field("vocabulary_size", &self.vocabulary_size())
+            .field("context", &self.context())
+            .finish_non_exhaustive()
+    }
+}
