@@ -7,8 +7,10 @@
 pub mod blocks;
 pub mod depthwise;
 pub mod math;
+mod several;
 pub mod tile;
 
+pub use several::Several;
 use tensorkiln_ir::kernel::Dot;
 
 /// Vectors of 32-bit lanes. Each method reads the bits as it needs them, as floats or integers,

@@ -5,7 +5,7 @@ use tensorkiln_ir::{Encoding, Isa};
 use tensorkiln_lanes::blocks::{self as block_tile, Format};
 use tensorkiln_lanes::math::Math;
 use tensorkiln_lanes::tile::Kind;
-use tensorkiln_lanes::{depthwise as depthwise_tile, tile as product_tile};
+use tensorkiln_lanes::{Several, depthwise as depthwise_tile, tile as product_tile};
 
 use super::vectors::{Avx2, Avx512, Vectors};
 use super::{blocks, depthwise, tile};
@@ -13,20 +13,18 @@ use super::{blocks, depthwise, tile};
 /// Applies `math` in place to `count` values, rounded up to whole vectors.
 #[inline(always)]
 unsafe fn strip<L: Vectors>(l: &L, math: Math, values: *mut u8, count: usize) {
+    const AT_ONCE: usize = 4;
     let (mut done, vectors) = (0, count.div_ceil(L::LANES));
     // SAFETY: a strip has room for its count rounded up to 16.
     unsafe {
-        // Two at a time, so that one's polynomial hides the latency of the other's.
-        while done + 2 <= vectors {
-            let (first, second) = (values.add(done * L::BYTES), values.add((done + 1) * L::BYTES));
-            let results = (math.apply(l, l.load(first)), math.apply(l, l.load(second)));
-            l.store(first, results.0);
-            l.store(second, results.1);
-            done += 2;
+        while done + AT_ONCE <= vectors {
+            let group = values.add(done * L::BYTES).cast::<[L::Vector; AT_ONCE]>();
+            group.write_unaligned(math.apply(&Several(l), group.read_unaligned()));
+            done += AT_ONCE;
         }
-        if done < vectors {
-            let last = values.add(done * L::BYTES);
-            l.store(last, math.apply(l, l.load(last)));
+        for vector in done..vectors {
+            let at = values.add(vector * L::BYTES);
+            l.store(at, math.apply(l, l.load(at)));
         }
     }
 }
