@@ -2,12 +2,12 @@
 
 use std::mem::offset_of;
 
-use tensorkiln_ir::Dim;
 use tensorkiln_ir::abi::Host;
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, Inst, Lane, Memory, Type, Var};
 use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
 use tensorkiln_ir::program::{Action, Buffer, Call, Place};
+use tensorkiln_ir::{Dim, TensorType};
 
 use super::Shared;
 use super::host::{field, release};
@@ -19,6 +19,10 @@ const PART_ACTIONS: usize = 512;
 
 /// A kernel that takes fewer cycles than this is done before other threads could help.
 const PARALLEL_CYCLES: i64 = 12_000;
+
+/// Sharing a kernel also moves its tensors between the cores' own caches, at about four bytes a
+/// cycle. What exceeds this many bytes was in no such cache to begin with.
+const CACHED_BYTES: i64 = 512 << 10;
 
 /// A copy of up to this many bytes is a load and a store.
 const SHORT_COPY: usize = 256;
@@ -233,7 +237,11 @@ impl<'s, 'a> Part<'s, 'a> {
 
         self.mark(self.shared.calls as i64);
         self.shared.calls += 1;
-        let status = if call.tasks.is_at_most(1) || call.cycles.is_at_most(PARALLEL_CYCLES) {
+        let tensors =
+            call.outputs.iter().chain(&call.inputs).map(|&buffer| &program.buffers[buffer].ty);
+        let moved: Dim = tensors.filter(|ty| !ty.bytes().is_late()).map(TensorType::bytes).sum();
+        let repaid = moved.minimum(CACHED_BYTES).floor_div(4) + PARALLEL_CYCLES;
+        let status = if call.tasks.is_at_most(1) || call.cycles.is_at_most(&repaid) {
             let zero = self.b.int(0);
             self.b.call(
                 Callee::Local(call.func_name.clone()),
@@ -242,9 +250,9 @@ impl<'s, 'a> Part<'s, 'a> {
             )
         } else {
             self.shared.uses_threads = true;
-            let cycles = self.dim(&call.cycles);
+            let (cycles, repaid) = (self.dim(&call.cycles), self.dim(&repaid));
             let (small, zero) =
-                (self.b.compare_to(CompareOp::LeUnsigned, cycles, PARALLEL_CYCLES), self.b.int(0));
+                (self.b.compare(CompareOp::LeUnsigned, cycles, repaid), self.b.int(0));
             let host = self.b.select(small, zero, host);
             let kernel = self.b.pure(Inst::FunctionAddress(call.func_name.clone()), Type::I64);
             self.b.call(

@@ -21,6 +21,9 @@ const SWEEP: f64 = 3.0;
 /// Combining the lanes of an accumulator.
 const ACROSS_LANES: f64 = 12.0;
 
+/// A loop of more instructions than this has enough independent work without being unrolled far.
+const LONG_BODY: usize = 160;
+
 /// How to run a nest of loops.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -125,8 +128,8 @@ fn count(indices: &[Index]) -> Dim {
     Dim::product(indices.iter().map(|index| &index.extent))
 }
 
-/// The lanes to evaluate `roots` on at once: enough registers to hide latency, and few enough that
-/// the live values stay in them.
+/// The lanes to evaluate `roots` on at once: enough registers to hide a polynomial's latency,
+/// which is worth some spills.
 pub fn widest(
     target: &Target,
     stage: &Stage,
@@ -164,7 +167,7 @@ pub fn widest(
                 [4, 2].into_iter().filter(|&registers| registers <= most).find(whole).unwrap_or(1);
         }
     }
-    let registers = if size <= target.registers * 3 / 4 { 4 } else { 2 };
+    let registers = if size <= LONG_BODY { 4 } else { 2 };
     (registers.min(most) * target.lanes).min(Type::MAX_LANES)
 }
 
