@@ -52,6 +52,20 @@ fn a_total_is_computed_once_for_all_elements() {
 }
 
 #[test]
+fn loading_leaves_endless_work_on_constants_to_the_call() {
+    let sum_of = |count: usize| {
+        program(|c| {
+            let (x, seed) = (c.floats(&[4])?, c.weights(DType::F32, &[1])?);
+            let many = c.b.broadcast_to(seed, &[count.into()])?;
+            let total = c.b.sum(many, &[0], false)?;
+            Ok(vec![c.b.add(x, total)?])
+        })
+    };
+    assert_eq!(sum_of(1 << 14).blobs.len(), 1);
+    assert_eq!(sum_of(1 << 40).blobs.len(), 0);
+}
+
+#[test]
 fn a_product_with_bias_and_gelu_is_one_kernel() {
     let program =
         program(|c| c.input(DType::F32, &[2, 20, 96], 2).and_then(|x| Ok(vec![dense(c, x, 96)?])));

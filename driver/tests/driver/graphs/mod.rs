@@ -7,9 +7,11 @@ mod math;
 mod products;
 
 use tensorkiln_driver::runtime::{Settings, host_supports};
-use tensorkiln_driver::{Backend, Options, compile};
+use tensorkiln_driver::{Backend, Options, compile, load};
 use tensorkiln_ir::graph::interpret;
-use tensorkiln_ir::{Array, DType, Dim, Graph, Isa, Result, Scalar, TensorType, Value};
+use tensorkiln_ir::{
+    Array, Cpu, DType, Dim, Graph, Isa, Result, Scalar, Target, TensorType, Value,
+};
 use tensorkiln_ops::Builder;
 
 /// Each distinct way in which this machine can run a graph.
@@ -123,5 +125,18 @@ pub fn check(body: impl Fn(&mut Case) -> Result<Vec<Value>>) {
                 &context,
             );
         }
+    }
+}
+
+/// As [`check`], with the layouts, tiles and integer instructions of other processors. The back
+/// ends can translate any kernel IR for this one.
+pub fn check_for_other_processors(body: impl Fn(&mut Case) -> Result<Vec<Value>>) {
+    let (graph, inputs) = build(false, &body);
+    let want = interpret(&graph, &inputs).unwrap();
+    let [wide, arm] = [Isa::Avx512Vnni, Isa::NeonDot].map(Cpu::typical);
+    for target in [Target::full(wide), Target::narrow(wide, false), Target::full(arm)] {
+        let program = tensorkiln_compiler::compile(&graph, &target, &Default::default()).unwrap();
+        let got = load(program, &Options::default()).unwrap().call(&inputs).unwrap();
+        assert_close(&got, &want, &format!("{target:?}\n{graph}"));
     }
 }

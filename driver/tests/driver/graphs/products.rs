@@ -1,9 +1,14 @@
 //! Contractions, at sizes around the tile, the panel and each kind of block.
 
-use tensorkiln_ir::{DType, Dim};
+use tensorkiln_ir::{DType, Dim, Result, Value};
 use tensorkiln_ops::Sliding;
 
-use super::check;
+use super::Case;
+
+fn check(body: impl Fn(&mut Case) -> Result<Vec<Value>>) {
+    super::check(&body);
+    super::check_for_other_processors(&body);
+}
 
 const SHAPES: [[usize; 3]; 10] = [
     [1, 48, 64],
