@@ -12,9 +12,6 @@
 //! `j` are step `j` and the high ones step `j + 4`, and further words hold the other bits: those
 //! of successive steps from each byte's lowest bit up.
 
-// Indices, not iterators: the steps must unroll into registers even in this generic form.
-#![allow(clippy::needless_range_loop)]
-
 use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
 use tensorkiln_ir::kernel::Dot;
 use tensorkiln_ir::{Encoding, Isa};
@@ -24,10 +21,17 @@ use crate::{Lanes, Memory, Read};
 /// The most rows of one call. Their sums stay on the stack.
 pub const MAX_ROWS: usize = 64;
 
-/// How far ahead of the weights in use their lines are prefetched.
-pub const PREFETCH_BYTES: usize = 2048;
+/// The panels of one call. Each comes from a plane of its own, which the next call's continues:
+/// a core reads several long streams from memory faster than it reads one.
+pub const PANELS: usize = 4;
 
 const STEPS: usize = ACTIVATION_BLOCK / 4;
+
+/// Repeats `$body` for each step. An optimizer may leave a loop rolled, with its arrays in memory.
+macro_rules! each_step {
+    (|$step:ident| $body:expr) => { each_step!($step, $body, 0 1 2 3 4 5 6 7) };
+    ($step:ident, $body:expr, $($number:literal)*) => {{ $({ let $step: usize = $number; $body })* }};
+}
 
 /// Where the parts of one block of one row's activations are. Its 32 `i8` come first.
 pub mod record {
@@ -97,13 +101,17 @@ impl Format {
     /// The blocks of 32 in a unit.
     #[inline(always)]
     pub const fn blocks(self) -> usize {
-        self.encoding.block_len() / ACTIVATION_BLOCK
+        match self.encoding {
+            Encoding::Q4K | Encoding::Q5K | Encoding::Q6K => 8,
+            Encoding::Q8_0 | Encoding::Q4_0 | Encoding::Q5_0 => 1,
+        }
     }
 
     /// Where a unit's two bytes for each block start, in a panel of `width` columns.
     #[inline(always)]
     pub const fn small_scales(self, width: usize) -> usize {
-        2 * self.encoding.factor_offsets().len() * width
+        let factors = if matches!(self.encoding, Encoding::Q4K | Encoding::Q5K) { 2 } else { 1 };
+        2 * factors * width
     }
 
     /// Where a unit's words start.
@@ -139,11 +147,11 @@ impl Format {
     ) -> Decoded<L::Vector> {
         let (zero, nibbles) = (l.bits(0), l.bits(0x0f0f_0f0f));
         let mut stored = [zero; STEPS];
-        for word in 0..self.bits() {
+        each_step!(|word| if word < self.bits() {
             stored[word] = words.read(l, Read::Words, 4 * width * word);
-        }
+        });
         let (mut values, mut upper) = (stored, stored);
-        for step in 0..STEPS {
+        each_step!(|step| {
             if self.is_split() {
                 values[step] = l.and(stored[step], nibbles);
                 upper[step] = l.and(l.shift_right(stored[step], 4), nibbles);
@@ -161,7 +169,7 @@ impl Format {
                 let mask = l.bits(if extra == 1 { 0x1010_1010 } else { 0x3030_3030 });
                 values[step] = l.or(values[step], l.and(moved, mask));
             }
-        }
+        });
         let factor = unit.read(l, Read::F16, 0);
         let middle =
             l.float(if self.is_signed() { 0.0 } else { -((1 << (self.bits() - 1)) as f32) });
@@ -195,37 +203,45 @@ impl Format {
         // The steps whose products a 16-bit sum can hold: 8 * 2 * 15 * 127 is below 2^15.
         let run = if self.is_split() { STEPS } else { (128 >> self.bits()).max(1) };
         let row_scale = row.read(l, Read::Broadcast, record::SCALE);
-        for part in 0..parts {
-            let (mut whole, mut low, mut high) = (zero, zero, zero);
-            for within in 0..STEPS / parts {
-                let step = part * STEPS / parts + within;
-                let activations = row.read(l, Read::Broadcast, 4 * step);
-                if !matches!(self.dot, Dot::U8I8Halves) {
-                    whole = l.dot(self.dot, whole, block.values[step], activations);
-                    continue;
-                }
-                low = l.dot(self.dot, low, block.values[step], activations);
+        let (mut whole, mut low, mut high) = (zero, zero, zero);
+        each_step!(|step| {
+            let (part, activations) =
+                (step * parts / STEPS, row.read(l, Read::Broadcast, 4 * step));
+            if step.is_multiple_of(STEPS / parts) {
+                whole = zero;
+            }
+            if matches!(self.dot, Dot::U8I8Halves) {
+                low = l.dot(
+                    self.dot,
+                    if step.is_multiple_of(run) { zero } else { low },
+                    block.values[step],
+                    activations,
+                );
                 if self.is_split() {
                     high = l.dot(self.dot, high, block.upper[step], activations);
                 }
                 if (step + 1).is_multiple_of(run) {
-                    (whole, low) = (l.dot(Dot::I16, whole, low, l.bits(0x0001_0001)), zero);
+                    whole = l.dot(Dot::I16, whole, low, l.bits(0x0001_0001));
                 }
+            } else {
+                whole = l.dot(self.dot, whole, block.values[step], activations);
             }
-            if self.is_split() {
-                whole = l.dot(Dot::I16, whole, high, l.bits(0x0010_0010));
+            if (step + 1).is_multiple_of(STEPS / parts) {
+                if self.is_split() {
+                    whole = l.dot(Dot::I16, whole, high, l.bits(0x0010_0010));
+                }
+                if !self.is_signed() {
+                    let total = if parts == 1 { record::SUM } else { record::HALF_SUMS[part] };
+                    sum = l.mul_add(block.minimums[part], row.read(l, Read::Broadcast, total), sum);
+                }
+                sum = l.mul_add(l.to_float(whole), l.mul(block.scales[part], row_scale), sum);
             }
-            if !self.is_signed() {
-                let total = if parts == 1 { record::SUM } else { record::HALF_SUMS[part] };
-                sum = l.mul_add(block.minimums[part], row.read(l, Read::Broadcast, total), sum);
-            }
-            sum = l.mul_add(l.to_float(whole), l.mul(block.scales[part], row_scale), sum);
-        }
+        });
         sum
     }
 }
 
-/// One call of the block tile: some rows by some panels, over all of `k`. Distances are bytes.
+/// One call of the block tile: some rows by [`PANELS`] panels, over all of `k`. Distances are bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Arguments {
@@ -235,12 +251,12 @@ pub struct Arguments {
     pub block_stride: usize,
     /// The number of rows, from 1 to [`MAX_ROWS`].
     pub rows: usize,
-    /// The first panel. The others follow without gaps.
+    /// The first panel.
     pub b: *const u8,
     /// The units of each panel.
     pub units: usize,
-    /// The number of panels.
-    pub panels: usize,
+    /// From one panel to the next.
+    pub panel_stride: usize,
     /// The results: for each row, the columns of one panel after another.
     pub c: *mut u8,
     /// From one row of results to the next.

@@ -5,16 +5,14 @@ use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
 use tensorkiln_ir::kernel::{self, Access, BinaryOp, Builder, CompareOp, Conversion};
 use tensorkiln_ir::kernel::{Function, Lane, Type, Var};
 use tensorkiln_ir::{DType, Dim, Target};
-use tensorkiln_lanes::blocks::{Arguments, Decoded, Format, MAX_ROWS, PREFETCH_BYTES, record};
+use tensorkiln_lanes::blocks::{Arguments, Format, MAX_ROWS, PANELS, record};
 
 use super::emitter::{Emitter, Range, Routine, fields, load_fields};
 use super::lanes::{At, Inline};
 use super::product::direct_output;
+use super::sweep::is_multiple;
 use crate::fuse::expr::{Element, Memory};
 use crate::fuse::kernel::Product;
-
-/// The columns of a task: few, so that threads can share even one short row evenly.
-const GROUP_COLUMNS: usize = 32;
 
 /// Adding 1.5 * 2^23 rounds a small float to a whole number, which is then its low bits.
 const ROUNDER: f32 = 12_582_912.0;
@@ -42,37 +40,36 @@ impl Emitter<'_> {
 
     pub fn block_product(&mut self, product: &Product, format: Format) -> Dim {
         let (width, (_, m, n)) = (product.width, product.axes());
-        let units = product.k.extent.floor_div(format.blocks());
+        let (units, size) = (product.k.extent.floor_div(format.blocks()), PANELS * width);
         let (block, group) =
-            (self.fresh(m.extent.ceil_div(MAX_ROWS)), self.fresh(n.extent.ceil_div(GROUP_COLUMNS)));
-        let (rows, columns) =
-            (Range::block(m, &block, MAX_ROWS), Range::block(n, &group, GROUP_COLUMNS));
-        let scratch = self.reserve(m.extent.minimum(MAX_ROWS) * (4 * GROUP_COLUMNS));
-        let direct = direct_output(product);
+            (self.fresh(m.extent.ceil_div(MAX_ROWS)), self.fresh(n.extent.ceil_div(size)));
+        let (rows, columns) = (Range::block(m, &block, MAX_ROWS), Range::block(n, &group, size));
+        let scratch = self.reserve(m.extent.minimum(MAX_ROWS) * (4 * size));
+        let direct = direct_output(product).filter(|_| is_multiple(&n.extent, size));
         self.tasks(&[block, group.clone()], |e, _| {
             let (sums, stride) = match &direct {
                 Some((output, stride)) => {
                     let offset = output.offset.with(m, &rows.start).with(n, &columns.start);
                     (e.address(&Element { offset, ..*output }), stride * 4)
                 }
-                None => (scratch, Dim::from(4 * GROUP_COLUMNS)),
+                None => (scratch, Dim::from(4 * size)),
             };
             let (records, panels) = (e.address(&product.a), e.address(&product.b));
-            let group_bytes = &units * (GROUP_COLUMNS / width * format.unit_bytes(width));
+            let panel_bytes = &units * format.unit_bytes(width);
             let arguments = fields!(Arguments {
                 records: e.at(records, &rows.start * record::BYTES),
                 block_stride: e.dim(&m.extent * record::BYTES),
                 rows: e.dim(&rows.length),
-                b: e.at(panels, Dim::from(&group) * group_bytes),
+                b: e.at(panels, Dim::from(&group) * &panel_bytes),
                 units: e.dim(&units),
-                panels: e.dim(columns.length.ceil_div(width)),
+                panel_stride: e.dim(&group.extent * &panel_bytes),
                 c: sums,
                 c_stride: e.dim(stride),
             });
             e.call(Routine::Blocks(format), &arguments);
             if direct.is_none() {
                 let ranges = [rows.clone(), columns.clone()];
-                e.epilogue(&product.epilogue, (sums, DType::F32), &ranges, &[GROUP_COLUMNS.into()]);
+                e.epilogue(&product.epilogue, (sums, DType::F32), &ranges, &[size.into()]);
             }
         })
     }
@@ -125,97 +122,88 @@ fn quantize_block(b: &mut Builder, from: Var, to: Var) {
     }
 }
 
-/// Told a decoded block, the first row's record for it, and the carried sums; gives the new sums.
-type BlockBody<'a> = dyn Fn(&mut Builder, &Decoded<Var>, Var, &[Var]) -> Vec<Var> + 'a;
-
 pub fn generate(name: &str, target: &Target, format: Format) -> Function {
     let (mut builder, [arguments]) = Builder::new(name, [Type::I64]);
     let f = &mut builder;
     load_fields!(
         f,
         arguments,
-        Arguments { records, block_stride, rows, b, units, panels, c, c_stride }
+        Arguments { records, block_stride, rows, b, units, panel_stride, c, c_stride }
     );
     let width = target.cpu.isa.lanes();
-    let (ty, vector_bytes, zero) = (Lane::F32.by(width), 4 * width as i64, f.int(0));
-    let (unit_bytes, block_bytes) =
-        (format.unit_bytes(width) as i64, format.block_bytes(width) as i64);
-    let each_block = |f: &mut Builder, panel: Var, sums: &[Var], body: &BlockBody| {
-        let block = |f: &mut Builder, index: Var, state: &[Var]| {
-            let (unit, first) = (state[0], state[1]);
-            let (small, words) =
-                (f.step(unit, index, 2 * width as i64), f.step(unit, index, block_bytes));
-            let (small, words) = (
-                f.plus(small, format.small_scales(width) as i64),
-                f.plus(words, format.words(width) as i64),
-            );
-            for line in 0..=block_bytes / 64 {
-                let ahead = f.plus(words, PREFETCH_BYTES as i64 + 64 * line);
-                f.prefetch(ahead);
-            }
-            let decoded =
-                format.decode(&Inline::new(f, target, width), width, &[unit, small, words].map(At));
-            let sums = body(f, &decoded, first, &state[2..]);
-            [vec![unit, f.add(first, block_stride)], sums].concat()
-        };
-        let before = f.mul(panel, units);
-        let start = f.step(b, before, unit_bytes);
-        let (each_unit, _, state) = f.open_for(zero, units, 1, &[&[start, records], sums].concat());
-        let mut state = if format.blocks() == 1 {
-            block(f, zero, &state)
-        } else {
-            let count = f.int(format.blocks() as i64);
-            let (open, index, state) = f.open_for(zero, count, 1, &state);
-            let state = block(f, index, &state);
-            f.end(open, &state)
-        };
-        state[0] = f.plus(state[0], unit_bytes);
-        f.end(each_unit, &state).split_off(2)
-    };
-
-    let one_row = f.compare_to(CompareOp::Eq, rows, 1);
-    let mut open = f.open_if(one_row);
-    f.each(zero, panels, 1, |f, panel| {
-        let start = f.constant(ty, 0);
-        let sum = each_block(f, panel, &[start], &|f, block, record, sums| {
-            vec![format.accumulate(&Inline::new(f, target, width), block, &At(record), sums[0])]
-        });
-        let to = f.step(c, panel, vector_bytes);
-        f.store(Access::at(to, 0), sum[0]);
-    });
-    f.otherwise(&mut open, &[]);
+    let (ty, vector_bytes) = (Lane::F32.by(width), 4 * width as i64);
+    let [zero, one, panels] = [0, 1, PANELS as i64].map(|number| f.int(number));
     // Aligned by hand, since a sum that straddles two lines is slow to read back.
-    let slot = f.slot((MAX_ROWS + 1) * 4 * width);
+    let slot = f.slot((PANELS * MAX_ROWS + 1) * 4 * width);
     let slot = f.plus(slot, vector_bytes - 1);
     let sums = f.immediate(BinaryOp::And, slot, -vector_bytes);
-    let end = f.step(sums, rows, vector_bytes);
-    // Gives each row's sum, and an address that moves by `stride` from row to row.
-    let each_row =
-        |f: &mut Builder, start: Var, stride: Var, body: &dyn Fn(&mut Builder, Access, Var)| {
-            let (open, sum, other) = f.open_for(sums, end, vector_bytes, &[start]);
-            body(f, Access::at(sum, 0), other[0]);
-            let next = f.add(other[0], stride);
-            f.end(open, &[next]);
+    let sum_of = |f: &mut Builder, rows: Var, panel: Var, row: Var| {
+        let before = f.mul(panel, rows);
+        let first = f.step(sums, before, vector_bytes);
+        f.step(first, row, vector_bytes)
+    };
+    let block = |f: &mut Builder, rows: Var, block: Var, panel: Var| {
+        let unit = f.immediate(BinaryOp::Shr, block, format.blocks().ilog2().into());
+        let index = if format.blocks() == 1 {
+            zero
+        } else {
+            f.immediate(BinaryOp::And, block, format.blocks() as i64 - 1)
         };
-    f.each(zero, panels, 1, |f, panel| {
-        let start = f.constant(ty, 0);
-        each_row(f, zero, zero, &|f, sum, _| f.store(sum, start));
-        each_block(f, panel, &[], &|f, block, first, _| {
-            let stride = f.int(record::BYTES as i64);
-            each_row(f, first, stride, &|f, sum, record| {
-                let before = f.load(ty, sum);
-                let after =
-                    format.accumulate(&Inline::new(f, target, width), block, &At(record), before);
-                f.store(sum, after);
-            });
-            Vec::new()
+        let (unit, plane) =
+            (f.step(b, unit, format.unit_bytes(width) as i64), f.mul(panel, panel_stride));
+        let unit = f.add(unit, plane);
+        let (small, words) = (
+            f.step(unit, index, 2 * width as i64),
+            f.step(unit, index, format.block_bytes(width) as i64),
+        );
+        let (small, words) = (
+            f.plus(small, format.small_scales(width) as i64),
+            f.plus(words, format.words(width) as i64),
+        );
+        let decoded =
+            format.decode(&Inline::new(f, target, width), width, &[unit, small, words].map(At));
+        let add = |f: &mut Builder, sum: Var, record: Var| {
+            let before = f.load(ty, Access::at(sum, 0));
+            let after =
+                format.accumulate(&Inline::new(f, target, width), &decoded, &At(record), before);
+            f.store(Access::at(sum, 0), after);
+        };
+        let (start, distance) = (sum_of(f, rows, panel, zero), f.mul(block, block_stride));
+        let first = f.add(records, distance);
+        if rows == one {
+            return add(f, start, first);
+        }
+        let end = sum_of(f, rows, panel, rows);
+        let (open, sum, record) = f.open_for(start, end, vector_bytes, &[first]);
+        add(f, sum, record[0]);
+        let next = f.plus(record[0], record::BYTES as i64);
+        f.end(open, &[next]);
+    };
+    let multiply = |f: &mut Builder, rows: Var| {
+        let blocks = f.times(units, format.blocks() as i64);
+        f.each(zero, blocks, 1, |f, index| {
+            f.each(zero, panels, 1, |f, panel| block(f, rows, index, panel))
         });
-        let corner = f.step(c, panel, vector_bytes);
-        each_row(f, corner, c_stride, &|f, sum, to| {
-            let total = f.load(ty, sum);
-            f.store(Access::at(to, 0), total);
-        });
-    });
+    };
+
+    let (end, nothing) = (sum_of(f, rows, panels, zero), f.constant(ty, 0));
+    f.each(sums, end, vector_bytes, |f, sum| f.store(Access::at(sum, 0), nothing));
+    // Without a loop over rows, each decoded step is used at once and none is spilled.
+    let one_row = f.compare(CompareOp::Eq, rows, one);
+    let mut open = f.open_if(one_row);
+    multiply(f, one);
+    f.otherwise(&mut open, &[]);
+    multiply(f, rows);
     f.end(open, &[]);
+    f.each(zero, rows, 1, |f, row| {
+        let distance = f.mul(row, c_stride);
+        let to = f.add(c, distance);
+        for panel in 0..PANELS as i64 {
+            let number = f.int(panel);
+            let sum = sum_of(f, rows, number, row);
+            let total = f.load(ty, Access::at(sum, 0));
+            f.store(Access::at(to, (panel * vector_bytes) as i32), total);
+        }
+    });
     builder.finish(None)
 }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
 use tensorkiln_ir::graph::{Binary, Reduction, Tiled, Unary};
 use tensorkiln_ir::{Cpu, DType, Dim, Encoding, Graph, Op, Result, Scalar, Value};
-use tensorkiln_lanes::blocks::{Format, record};
+use tensorkiln_lanes::blocks::{Format, PANELS, record};
 
 use super::rewriter::{Rewriter, rewrite};
 
@@ -135,12 +135,13 @@ fn dequantize(new: &mut Rewriter, encoding: Encoding, bytes: Value) -> Result<Va
     new.reshape(result, shape)
 }
 
-/// The panels `[panel, unit, byte]` of a matrix whose rows are the product's columns.
+/// The panels `[plane, group, unit, byte]` of a matrix whose rows are the product's columns.
 fn pack(new: &mut Rewriter, format: Format, width: usize, matrix: Value) -> Result<Value> {
     let (shape, bits) = (new.shape(matrix), format.bits());
-    let (panels, units) =
-        (shape[0].ceil_div(width), shape[1].floor_div(format.encoding.block_bytes()));
-    let matrix = new.pad_with_zeros(matrix, 0, Dim::ZERO, &panels * width - &shape[0])?;
+    let (groups, units) =
+        (shape[0].ceil_div(PANELS * width), shape[1].floor_div(format.encoding.block_bytes()));
+    let matrix =
+        new.pad_with_zeros(matrix, 0, Dim::ZERO, &groups * (PANELS * width) - &shape[0])?;
     let fields = unpack(new, format.encoding, matrix)?;
     let words = match bits {
         8 if format.is_signed() => fields.values,
@@ -162,12 +163,22 @@ fn pack(new: &mut Rewriter, format: Format, width: usize, matrix: Value) -> Resu
     for (field, item) in [(Some(fields.factors), 2usize), (fields.small, 1), (Some(words), 4)] {
         let Some(field) = field else { continue };
         let items = Dim::product(&new.shape(field)[1..]).floor_div(item);
-        let by_column = [panels.clone(), width.into(), units.clone(), items.clone(), item.into()];
+        let by_column = [
+            groups.clone(),
+            PANELS.into(),
+            width.into(),
+            units.clone(),
+            items.clone(),
+            item.into(),
+        ];
         let by_column = new.reshape(field, by_column)?;
-        let by_item = new.permute(by_column, [0, 2, 3, 1, 4])?;
-        parts.push(new.reshape(by_item, [panels.clone(), units.clone(), items * (width * item)])?);
+        let by_item = new.permute(by_column, [1, 0, 3, 4, 2, 5])?;
+        parts.push(new.reshape(
+            by_item,
+            [PANELS.into(), groups.clone(), units.clone(), items * (width * item)],
+        )?);
     }
-    new.emit(Op::Concat(2), &parts)
+    new.emit(Op::Concat(3), &parts)
 }
 
 /// The fields of blocks, each a `u8` matrix with a row for each block.

@@ -125,7 +125,8 @@ fn block_products_agree_with_the_interpreter() {
 
 #[test]
 fn packed_weights_keep_their_size() {
-    let padded = COLUMNS.next_multiple_of(host_cpu(None).unwrap().isa.lanes());
+    let padded = COLUMNS
+        .next_multiple_of(tensorkiln_lanes::blocks::PANELS * host_cpu(None).unwrap().isa.lanes());
     for encoding in Encoding::ALL {
         let graph = block_product(encoding);
         assert_eq!(lower(&graph, &Options::default()).unwrap().calls().len(), 2);

@@ -1,9 +1,8 @@
 //! The loops of the block tile. `tensorkiln_lanes::blocks` describes its arguments.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::mem::MaybeUninit;
 
-use tensorkiln_lanes::blocks::{Arguments, Format, MAX_ROWS, PREFETCH_BYTES, record};
+use tensorkiln_lanes::blocks::{Arguments, Format, MAX_ROWS, PANELS, record};
 use tensorkiln_lanes::{Memory, Read};
 
 use super::vectors::Vectors;
@@ -25,50 +24,46 @@ impl<L: Vectors> Memory<L> for At {
 /// The arguments must describe valid memory.
 #[inline(always)]
 pub unsafe fn run<L: Vectors>(l: &L, format: Format, args: &Arguments) {
-    let &Arguments { records, block_stride, rows, mut b, units, panels, c, c_stride } = args;
-    let (width, block_bytes) = (L::LANES, format.block_bytes(L::LANES));
-    let mut sums = MaybeUninit::<[L::Vector; MAX_ROWS]>::uninit();
+    let &Arguments { records, block_stride, rows, b, units, panel_stride, c, c_stride } = args;
+    let (width, mut sums) = (L::LANES, MaybeUninit::<[[L::Vector; PANELS]; MAX_ROWS]>::uninit());
     let sums = sums.as_mut_ptr().cast::<L::Vector>();
-    macro_rules! each_block {
-        (|$block:ident, $first:ident| $body:expr) => {
-            let mut $first = records;
-            for _ in 0..units {
-                for index in 0..format.blocks() {
-                    let words = b.add(format.words(width) + index * block_bytes);
-                    for line in 0..=block_bytes / 64 {
-                        _mm_prefetch::<_MM_HINT_T0>(
-                            words.wrapping_add(PREFETCH_BYTES + 64 * line).cast(),
-                        );
+    macro_rules! multiply {
+        ($rows:expr) => {
+            for block in 0..units * format.blocks() {
+                let (unit, index) = (block / format.blocks(), block % format.blocks());
+                let first = records.add(block * block_stride);
+                for panel in 0..PANELS {
+                    let unit = b.add(panel * panel_stride + unit * format.unit_bytes(width));
+                    let small = unit.add(format.small_scales(width) + 2 * width * index);
+                    let words = unit.add(format.words(width) + format.block_bytes(width) * index);
+                    let decoded = format.decode(l, width, &[At(unit), At(small), At(words)]);
+                    for row in 0..$rows {
+                        let (record, sum) =
+                            (At(first.add(row * record::BYTES)), sums.add(panel * $rows + row));
+                        *sum = format.accumulate(l, &decoded, &record, *sum);
                     }
-                    let small = b.add(format.small_scales(width) + 2 * width * index);
-                    let $block = format.decode(l, width, &[At(b), At(small), At(words)]);
-                    $body;
-                    $first = $first.wrapping_add(block_stride);
                 }
-                b = b.add(format.unit_bytes(width));
             }
         };
     }
     // SAFETY: the loops stay inside the rows and panels that the caller vouches for, and each of
-    // the rows' sums is written before it is read.
+    // their sums is written before it is read.
     unsafe {
-        for panel in 0..panels {
-            let c = c.add(panel * L::BYTES);
-            if rows == 1 {
-                let mut sum = l.bits(0);
-                each_block!(|block, first| sum = format.accumulate(l, &block, &At(first), sum));
-                l.store(c, sum);
-                continue;
-            }
-            for row in 0..rows {
-                sums.add(row).write(l.bits(0));
-            }
-            each_block!(|block, first| for row in 0..rows {
-                let (record, sum) = (At(first.add(row * record::BYTES)), sums.add(row));
-                *sum = format.accumulate(l, &block, &record, *sum);
-            });
-            for row in 0..rows {
-                l.store(c.offset(row as isize * c_stride), *sums.add(row));
+        for sum in 0..PANELS * rows {
+            sums.add(sum).write(l.bits(0));
+        }
+        // Without a loop over rows, each decoded step is used at once and none is spilled.
+        if rows == 1 {
+            multiply!(1);
+        } else {
+            multiply!(rows);
+        }
+        for row in 0..rows {
+            for panel in 0..PANELS {
+                l.store(
+                    c.offset(row as isize * c_stride).add(panel * L::BYTES),
+                    *sums.add(panel * rows + row),
+                );
             }
         }
     }
