@@ -96,8 +96,14 @@ impl Translator<'_> {
 
     pub(crate) fn compare(&mut self, op: CompareOp, a: Var, b: Var) -> Parts {
         let ty = self.ty(a);
-        let masks =
-            self.each([a, b], |this, [a, b]| this.compare_parts(op, ty.lane.is_float(), a, b));
+        // Cranelift folds an unaligned load into `cmpps` and `cmppd`, which without AVX is a fault.
+        // It never folds a load that is read twice.
+        let shields =
+            ty.lanes > 1 && ty.lane.is_float() && matches!(self.isa, Isa::Sse2 | Isa::Sse42);
+        let masks = self.each([a, b], |this, parts| {
+            let [a, b] = parts.map(|x| if shields { this.builder.ins().bor(x, x) } else { x });
+            this.compare_parts(op, ty.lane.is_float(), a, b)
+        });
         if ty.lanes > 1 && ty.lane.bits() == 64 { self.low_words(&masks) } else { masks }
     }
 
