@@ -1,0 +1,380 @@
+//! Random steps that compute: elementwise work, reductions and products.
+
+use tensorkiln_ir::graph::{Binary, Compare, Reduction, Unary};
+use tensorkiln_ir::{DType, Dim, Result, TensorType};
+use tensorkiln_ops::Sliding;
+
+use super::values::{Class, Dice, Known, Maker, skip};
+
+/// The interpreter is slow, so no product has more multiplications.
+const MAX_PRODUCTS: usize = 250_000;
+/// Both sides' bound for a math function.
+const MATH_ROUNDINGS: f64 = 6.0;
+
+fn exact(x: Known) -> Result<Known> {
+    if x.class.is_exact() { Ok(x) } else { skip() }
+}
+
+pub fn reduction(dice: &mut Dice) -> Reduction {
+    dice.pick(&[Reduction::Sum, Reduction::Sum, Reduction::Max, Reduction::Min, Reduction::Product])
+}
+
+impl Maker {
+    pub fn unary(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let function = dice.pick(&[
+            Unary::Neg,
+            Unary::Abs,
+            Unary::Not,
+            Unary::Floor,
+            Unary::Ceil,
+            Unary::Round,
+            Unary::Sqrt,
+        ]);
+        let class = match function {
+            Unary::Neg | Unary::Abs => x.class,
+            Unary::Sqrt if !self.strict && self.b.dtype(x.value).is_half() => return skip(),
+            Unary::Sqrt => exact(x).map(|_| Class::Exact)?,
+            _ => exact(x)?.class,
+        };
+        Ok(Known { value: self.b.unary(function, x.value)?, class })
+    }
+
+    /// A function whose slope is at most its bound, on values of a known size.
+    pub fn smooth(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let x = self.tame(x)?;
+        let (size, error) = x.class.limits();
+        let function = dice.pick(&[
+            Unary::Tanh,
+            Unary::Sigmoid,
+            Unary::Erf,
+            Unary::Sin,
+            Unary::Cos,
+            Unary::Atan,
+            Unary::Exp,
+        ]);
+        let bound = if function == Unary::Exp { size.exp() } else { 1.6 };
+        let class =
+            Class::computed(self.b.dtype(x.value), false, bound, bound * error, MATH_ROUNDINGS)?;
+        Ok(Known { value: self.b.unary(function, x.value)?, class })
+    }
+
+    /// Any math function of any value.
+    pub fn math(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        use Unary::*;
+        let all = [
+            Exp, Expm1, Log, Log1p, Tanh, Sigmoid, Erf, Sin, Cos, Tan, Asin, Acos, Atan, Sinh,
+            Cosh, Asinh, Acosh, Atanh,
+        ];
+        let value = match dice.one_in(8) {
+            true => {
+                let exponent = exact(self.like(dice, x)?)?;
+                self.b.pow(exact(x)?.value, exponent.value)?
+            }
+            false => self.b.unary(dice.pick(&all), exact(x)?.value)?,
+        };
+        Ok(Known { value, class: Class::Rounded(MATH_ROUNDINGS) })
+    }
+
+    pub fn binary(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        use Binary::*;
+        let dtype = self.b.dtype(x.value);
+        let function = match dtype.is_float() {
+            true => dice.pick(&[Add, Add, Sub, Mul, Mul, Div, Rem, Min, Max]),
+            false => dice.pick(&[Add, Sub, Mul, Div, Rem, Min, Max, And, Or, Xor, Shl, Shr]),
+        };
+        let y = self.like(dice, x)?;
+        let (mut x, mut y) = if dice.one_in(2) { (x, y) } else { (y, x) };
+        let both_exact = x.class.is_exact() && y.class.is_exact();
+        let stays_whole = x.is_whole() && y.is_whole() && matches!(function, Add | Sub | Mul);
+        let class = match function {
+            Min | Max => x.class.either(y.class)?,
+            _ if !dtype.is_float() || (self.strict && both_exact && !stays_whole) => Class::Exact,
+            Rem if both_exact => Class::Exact,
+            Div if both_exact && self.depth == 0 => Class::Rounded(2.0),
+            Div | Rem => return skip(),
+            _ => {
+                (x, y) = (self.tame(x)?, self.tame(y)?);
+                let ((a, first), (b, second)) = (x.class.limits(), y.class.limits());
+                let (bound, error) = if function == Mul {
+                    (a * b, a * second + b * first)
+                } else {
+                    (a + b, first + second)
+                };
+                Class::computed(dtype, x.is_whole() && y.is_whole(), bound, error, 2.0)?
+            }
+        };
+        if let Class::Rounded(_) = class {
+            // A row's reciprocal may overflow where a quotient does not, so the divisor is modest.
+            y = self.tame(y)?;
+        }
+        Ok(Known { value: self.b.binary(function, x.value, y.value)?, class })
+    }
+
+    pub fn compare(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let comparison = dice.pick(&[Compare::Eq, Compare::Ne, Compare::Lt, Compare::Le]);
+        let y = exact(self.like(dice, x)?)?;
+        Ok(Known::exact(self.b.compare(comparison, exact(x)?.value, y.value)?))
+    }
+
+    pub fn select(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let condition = match dice.one_in(2) {
+            true => self.compare(dice, x)?,
+            false => {
+                self.of_type(dice, &TensorType::new(DType::Bool, self.b.shape(x.value)), false)?
+            }
+        };
+        let y = self.like(dice, x)?;
+        Ok(Known {
+            value: self.b.select(condition.value, x.value, y.value)?,
+            class: x.class.either(y.class)?,
+        })
+    }
+
+    pub fn cast(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        self.cast_to(x, dice.dtype())
+    }
+
+    pub fn cast_to(&mut self, x: Known, dtype: DType) -> Result<Known> {
+        let class = match x.class {
+            Class::Exact => Class::Exact,
+            _ if !dtype.is_float() => exact(x).map(|_| Class::Exact)?,
+            class => Class::computed(dtype, x.is_whole(), class.limits().0, class.limits().1, 1.0)?,
+        };
+        Ok(Known { value: self.b.cast(x.value, dtype)?, class })
+    }
+
+    pub fn bitcast(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let own = self.b.dtype(exact(x)?.value);
+        let targets: Vec<DType> =
+            DType::ALL.into_iter().filter(|dtype| dtype.size() == own.size()).collect();
+        // The bits of a NaN are not promised.
+        let nan = self.b.is_nan(x.value)?;
+        let plain = if own.is_float() { self.b.select(nan, 1.0, x.value)? } else { x.value };
+        Ok(Known::exact(self.b.bitcast(plain, dice.pick(&targets))?))
+    }
+
+    /// The operand to use, and the class of `count` of its elements combined.
+    pub fn combined(
+        &mut self,
+        reduction: Reduction,
+        x: Known,
+        count: usize,
+    ) -> Result<(Known, Class)> {
+        let (dtype, count) = (self.b.dtype(x.value), count as f64);
+        if matches!(reduction, Reduction::Min | Reduction::Max) {
+            // With nothing to combine the result is infinite, and late sizes or padding may be that.
+            return Ok((self.settle_zeros(exact(x)?)?, Class::Exact));
+        }
+        let x = self.tame(x)?;
+        let (size, error) = x.class.limits();
+        let class = match reduction {
+            Reduction::Sum => {
+                Class::computed(dtype, x.is_whole(), size * count, error * count, count)?
+            }
+            _ if dtype.is_float() && !x.is_whole() => return skip(),
+            _ => Class::computed(dtype, true, size.max(1.0).powf(count), f64::INFINITY, 0.0)?,
+        };
+        Ok((x, class))
+    }
+
+    pub fn reduce(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let (shape, first) = (self.b.shape(x.value), self.axis(dice, x.value)?);
+        let axes: Vec<usize> =
+            (0..shape.len()).filter(|&axis| axis == first || dice.one_in(4)).collect();
+        let (reduction, count) =
+            (reduction(dice), self.most(&Dim::product(axes.iter().map(|&axis| &shape[axis])))?);
+        let (x, class) = self.combined(reduction, x, count)?;
+        let value = self.b.reduce(reduction, x.value, &axes, !dice.one_in(3))?;
+        let result = if dice.one_in(2) {
+            self.b.broadcast_to(value, &shape).unwrap_or(value)
+        } else {
+            value
+        };
+        self.settle_zeros(Known { value: result, class })
+    }
+
+    pub fn scan(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let (axis, reduction) = (self.axis(dice, x.value)?, reduction(dice));
+        let (x, class) = self.combined(reduction, x, self.most(&self.b.size(x.value, axis)?)?)?;
+        let value = self.b.scan(reduction, x.value, axis, dice.one_in(4), dice.one_in(4))?;
+        self.settle_zeros(Known { value, class })
+    }
+
+    pub fn order(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let (axis, value, flag) = (self.axis(dice, x.value)?, exact(x)?.value, dice.one_in(2));
+        Ok(match dice.below(3) {
+            0 => Known::exact(self.b.argsort(value, axis, flag)?),
+            1 => x.with(self.b.sort(value, axis, flag)?),
+            _ => Known::exact(self.b.arg_extreme(
+                dice.pick(&[Reduction::Min, Reduction::Max]),
+                value,
+                axis,
+                true,
+                flag,
+            )?),
+        })
+    }
+
+    pub fn softmax(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let (x, axis) = (self.tame(x)?, self.axis(dice, x.value)?);
+        let ((size, error), count) =
+            (x.class.limits(), self.most(&self.b.size(x.value, axis)?)? as f64);
+        let dtype = self.b.dtype(x.value);
+        let roundings =
+            if dtype.is_half() { 2.0 } else { count + 4.0 * size + 2.0 * MATH_ROUNDINGS };
+        Ok(Known {
+            value: self.b.softmax(x.value, axis)?,
+            class: Class::computed(dtype, false, 1.0, 2.0 * error, roundings)?,
+        })
+    }
+
+    /// With an epsilon of 1, a norm's slope is at most 2, and a change spreads along its row.
+    pub fn norm(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let (x, axis) = (self.tame(x)?, self.axis(dice, x.value)?);
+        let ((size, error), count) =
+            (x.class.limits(), self.most(&self.b.size(x.value, axis)?)? as f64);
+        let (dtype, bound) = (self.b.dtype(x.value), 2.0 * size);
+        let roundings = if dtype.is_half() { 2.0 } else { 2.0 * count + 8.0 };
+        let class =
+            Class::computed(dtype, false, bound, 2.0 * error * (1.0 + count.sqrt()), roundings)?;
+        let value = if dice.one_in(2) {
+            self.b.layer_norm(x.value, &[axis], 1.0)?
+        } else {
+            self.b.rms_norm(x.value, &[axis], 1.0)?
+        };
+        Ok(Known { value, class })
+    }
+
+    /// The other operand of a product with `x`, and the type in which they are summed.
+    fn factor(&mut self, dice: &mut Dice, x: Known, shape: Vec<Dim>) -> Result<(Known, DType)> {
+        let own = self.b.dtype(x.value);
+        let (dtype, accumulator) = match own {
+            DType::U8 | DType::I8 => (dice.pick(&[DType::I8, DType::U8]), DType::I32),
+            DType::F32 if dice.one_in(6) => (dice.pick(&[DType::F16, DType::BF16]), DType::F32),
+            _ if own.is_half() => (own, DType::F32),
+            _ => (own, own),
+        };
+        let other = self.of_type(dice, &TensorType::new(dtype, shape), true)?;
+        Ok((self.tame(other)?, accumulator))
+    }
+
+    fn product_class(
+        &self,
+        [a, b]: [Known; 2],
+        result: Known,
+        depth: &Dim,
+        whole: bool,
+    ) -> Result<Class> {
+        let (ty, depth) = (self.b.ty(result.value), self.most(depth)?);
+        if self.most(&ty.count())?.saturating_mul(depth) > MAX_PRODUCTS {
+            return skip();
+        }
+        let ((x, first), (y, second), depth) = (a.class.limits(), b.class.limits(), depth as f64);
+        let whole = whole && a.is_whole() && b.is_whole();
+        Class::computed(
+            ty.dtype,
+            whole,
+            depth * x * y,
+            depth * (x * second + y * first),
+            depth.min(64.0) + 2.0,
+        )
+    }
+
+    pub fn matmul(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let (x, shape, other) = (self.tame(x)?, self.b.shape(x.value), self.dim(dice));
+        let (on_left, transposed) = (shape.len() < 2 || !dice.one_in(4), dice.one_in(3));
+        let Some(depth) = shape.iter().rev().nth(usize::from(!on_left)).cloned() else {
+            return skip();
+        };
+        let mut sizes = if dice.one_in(2) {
+            shape[..shape.len().saturating_sub(2)].to_vec()
+        } else {
+            Vec::new()
+        };
+        let last = sizes.len() + 1;
+        sizes.extend(if on_left != transposed {
+            [depth.clone(), other]
+        } else {
+            [other, depth.clone()]
+        });
+        let (mut y, accumulator) = self.factor(dice, x, sizes)?;
+        if transposed {
+            y.value = self.b.transpose(y.value, last - 1, last)?;
+        }
+        let [a, b] = if on_left { [x, y] } else { [y, x] };
+        let result = Known::exact(self.b.matmul_as(a.value, b.value, accumulator)?);
+        let class = self.product_class([a, b], result, &depth, true)?;
+        self.settle_zeros(Known { class, ..result })
+    }
+
+    /// Product, softmax, product.
+    pub fn attention(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let mut scores = self.matmul(dice, x)?;
+        if dice.one_in(2) {
+            scores = self.binary(dice, scores)?;
+        }
+        if let Class::Rounded(_) = scores.class {
+            return skip();
+        }
+        let weights = self.softmax(dice, scores)?;
+        self.matmul(dice, weights)
+    }
+
+    pub fn conv(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let spatial = dice.pick(&[1, 2, 2, 2, 3]);
+        let x = match self.b.rank(x.value) == spatial + 2 {
+            true => self.tame(x)?,
+            false => {
+                let mut shape = vec![
+                    dice.pick(&[1, 1, 2]).into(),
+                    dice.pick(&[1, 2, 3, 4, 8, 16, 17, 32]).into(),
+                ];
+                shape.extend((0..spatial).map(|_| {
+                    if dice.one_in(3) { self.dim(dice) } else { Dim::from(1 + dice.below(10)) }
+                }));
+                let dtype = dice.pick(&[
+                    DType::F32,
+                    DType::F32,
+                    DType::F32,
+                    DType::U8,
+                    self.b.dtype(x.value),
+                ]);
+                self.fresh(dice, &TensorType::new(dtype, shape), true)?
+            }
+        };
+        let Some(channels) = self.b.size(x.value, 1)?.as_usize() else { return skip() };
+        let groups = dice.pick(&[1, 1, channels.max(1), 2 - channels % 2]);
+        let each = if groups > 2 { dice.pick(&[1, 1, 2]) } else { dice.size().min(48) };
+        let is_plain = dice.one_in(3);
+        let mut filter = vec![Dim::from(groups * each), (channels / groups).into()];
+        filter.extend(
+            (0..spatial)
+                .map(|_| Dim::from(if is_plain { 3 } else { dice.pick(&[1, 1, 2, 3, 3, 5]) })),
+        );
+        let mut axes: Vec<Sliding> = (0..spatial).map(|_| sliding(dice)).collect();
+        if is_plain {
+            axes.iter_mut().for_each(|axis| (axis.stride, axis.dilation) = (1, 1));
+        }
+        let depth = Dim::product(&filter[1..]);
+        let (filter, accumulator) = self.factor(dice, x, filter)?;
+        let result =
+            Known::exact(self.b.conv_as(x.value, filter.value, &axes, groups, accumulator)?);
+        // Winograd's method has fractions in it.
+        let class = self.product_class([x, filter], result, &depth, self.strict)?;
+        self.settle_zeros(Known { class, ..result })
+    }
+
+    pub fn pool(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let (count, reduction) = (1 + dice.below(2), reduction(dice));
+        let taps: Vec<Dim> = (0..count).map(|_| Dim::from(1 + dice.below(3))).collect();
+        let axes: Vec<Sliding> = (0..count).map(|_| sliding(dice)).collect();
+        let (x, class) = self.combined(reduction, x, self.most(&Dim::product(&taps))?)?;
+        let value = self.b.pool(reduction, x.value, &taps, &axes)?;
+        self.settle_zeros(Known { value, class })
+    }
+}
+
+fn sliding(dice: &mut Dice) -> Sliding {
+    let padding = (dice.pick(&[0, 1, 1, 2]).into(), dice.pick(&[0, 1, 1, 3]).into());
+    Sliding { stride: dice.pick(&[1, 1, 2, 3]), dilation: dice.pick(&[1, 1, 1, 2]), padding }
+}

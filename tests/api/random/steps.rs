@@ -1,0 +1,154 @@
+//! Growing a graph one random step at a time, with branches and loops.
+
+use tensorkiln_ir::{DType, Dim, Result, Symbol, TensorType};
+
+use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
+
+type Step = fn(&mut Maker, &mut Dice, Known) -> Result<Known>;
+
+/// Each kind of step, and how often it is chosen.
+const STEPS: [(Step, usize); 30] = [
+    (Maker::unary, 3),
+    (Maker::smooth, 2),
+    (Maker::math, 1),
+    (Maker::binary, 12),
+    (Maker::compare, 2),
+    (Maker::select, 3),
+    (Maker::cast, 4),
+    (Maker::bitcast, 1),
+    (Maker::reduce, 6),
+    (Maker::scan, 1),
+    (Maker::order, 1),
+    (Maker::softmax, 1),
+    (Maker::norm, 1),
+    (Maker::matmul, 5),
+    (Maker::attention, 1),
+    (Maker::conv, 3),
+    (Maker::pool, 1),
+    (Maker::reshape, 4),
+    (Maker::permute, 4),
+    (Maker::broadcast, 2),
+    (Maker::slice, 3),
+    (Maker::pad, 2),
+    (Maker::windows, 1),
+    (Maker::concat, 2),
+    (Maker::update_slice, 2),
+    (Maker::gather, 2),
+    (Maker::scatter, 2),
+    (Maker::positions, 1),
+    (Maker::compress, 1),
+    (Maker::control, 3),
+];
+/// A step that does not suit the values at hand is drawn again, up to this often.
+const TRIES: usize = 6;
+const MAX_RANK: usize = 6;
+
+impl Maker {
+    /// Adds one step, and gives its result. A result that can be used further joins the pool.
+    pub fn step(&mut self, dice: &mut Dice) -> Option<Known> {
+        (0..TRIES).find_map(|_| {
+            let mut trial = self.clone();
+            let result = trial.try_step(dice).ok()?;
+            *self = trial;
+            self.pool.extend((!matches!(result.class, Class::Rounded(_))).then_some(result));
+            Some(result)
+        })
+    }
+
+    fn try_step(&mut self, dice: &mut Dice) -> Result<Known> {
+        let weighted: Vec<Step> =
+            STEPS.iter().flat_map(|&(step, weight)| vec![step; weight]).collect();
+        let (step, x) = (dice.pick(&weighted), self.any(dice)?);
+        let result = step(self, dice, x)?;
+        let value =
+            |symbol: &Symbol| Some(self.sizes.iter().find(|(own, _)| own == symbol)?.1 as i64);
+        let fails = self.b.graph().guards.iter().any(|guard| {
+            guard.condition.map(|size| size.eval(&value).map_or(size.clone(), Dim::from)).decide()
+                == Some(false)
+        });
+        // An unbounded size is no larger than the axis that it came from, and counts as a small one.
+        let sizes = self
+            .b
+            .shape(result.value)
+            .into_iter()
+            .map(|size| self.most(&size).unwrap_or(8).max(1) as f64);
+        let is_large =
+            sizes.product::<f64>() > MAX_ELEMENTS as f64 || self.b.rank(result.value) > MAX_RANK;
+        if fails || is_large { skip() } else { Ok(result) }
+    }
+
+    /// Some steps from `start`, and the last exact value that they make of `dtype` and `rank`.
+    fn body_steps(
+        &mut self,
+        dice: &mut Dice,
+        start: &[Known],
+        like: &TensorType,
+        same_shape: bool,
+    ) -> Known {
+        let outer = self.pool.len();
+        self.depth += 1;
+        self.pool.extend(start);
+        (0..dice.below(5)).for_each(|_| _ = self.step(dice));
+        self.depth -= 1;
+        let fits = |known: &Known| {
+            let own = self.b.ty(known.value);
+            known.class.is_exact()
+                && (own.dtype, own.rank()) == (like.dtype, like.rank())
+                && (!same_shape || own == like)
+        };
+        let own = self.pool.split_off(outer);
+        own.into_iter().rfind(fits).unwrap_or(start[0])
+    }
+
+    fn control(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        if self.depth > 1 || !x.class.is_exact() {
+            return skip();
+        }
+        if dice.one_in(2) { self.branch(dice, x) } else { self.repeat(dice, x) }
+    }
+
+    fn branch(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let condition = self.of_type(dice, &TensorType::new::<Dim>(DType::Bool, []), false)?.value;
+        let (ty, same_shape) = (self.b.ty(x.value).clone(), dice.one_in(2));
+        let bodies = [(); 2].map(|()| {
+            let scope = self.b.begin_body();
+            let results = [(); 2].map(|()| self.body_steps(dice, &[x], &ty, same_shape).value);
+            self.b.end_body(scope, Ok(results.into()))
+        });
+        let results = self.b.branch(condition, bodies)?;
+        self.pool.push(Known::exact(results[0]));
+        Ok(Known::exact(results[1]))
+    }
+
+    /// A counted loop that carries two tensors, which may swap, grow or stay.
+    fn repeat(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let other = self.like(dice, x)?;
+        let passes = self.of_type(dice, &TensorType::new::<Dim>(DType::U8, []), false)?.value;
+        let (passes, zero) = (self.b.rem(passes, 4)?, self.b.scalar(DType::U8, 0.0)?);
+        let initial = [zero, x.value, if other.class.is_exact() { other.value } else { x.value }];
+        let (first, seed) = (self.b.lt(zero, passes)?, dice.bits());
+        let mut types: Vec<TensorType> =
+            initial.iter().map(|&value| self.b.ty(value).clone()).collect();
+        loop {
+            let (dice, scope) = (&mut Dice(seed), self.b.begin_body());
+            let current = self.b.carried(&types)?;
+            let (count, carried) =
+                (self.b.add(current[0], 1)?, [current[2], current[1]].map(Known::exact));
+            let again = self.b.lt(count, passes)?;
+            let swaps = dice.one_in(3);
+            let mut next = [1, 2].map(|at| {
+                let start = if swaps { &carried[at - 1..at] } else { &carried[2 - at..3 - at] };
+                self.body_steps(dice, start, &types[at], true).value
+            });
+            if dice.one_in(4) && types[1].rank() > 0 {
+                let row = self.b.slice_range(next[0], 0, None, Some(&Dim::ONE), 1)?;
+                next[0] = self.b.concat(&[next[0], row], 0)?;
+            }
+            let body = self.b.end_body(scope, Ok(vec![again, count, next[0], next[1]]))?;
+            if let Some(results) = self.b.repeat(first, &initial, &mut types, body)? {
+                self.pool.push(Known::exact(results[2]));
+                return Ok(Known::exact(results[1]));
+            }
+        }
+    }
+}
