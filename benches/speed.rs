@@ -1,0 +1,140 @@
+//! Cranelift beside LLVM, in compile time and in run time, and the cost of one call.
+//!
+//!     cargo bench --features llvm
+
+#![allow(missing_docs)]
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+use tensorkiln::*;
+
+/// A graph of one input, with that input.
+fn case(
+    shape: &[usize],
+    function: impl Fn(&Tensor) -> Tensor + Send + Sync + 'static,
+) -> (Graph, Tensor) {
+    let (f, x) = (jit(function), Tensor::normal(shape, 0));
+    f.call(&x).unwrap();
+    (f.take_graph().unwrap(), x)
+}
+
+/// Seeded weights that keep the size of what they multiply.
+fn weights(shape: &[usize], fan_in: usize, seed: u64) -> Tensor {
+    let values = Tensor::normal(shape, seed).to_vec::<f32>().unwrap();
+    Tensor::from_vec(values.iter().map(|value| value / (fan_in as f32).sqrt()).collect(), shape)
+        .unwrap()
+}
+
+fn linear(x: &Tensor, columns: usize, seed: u64) -> Tensor {
+    let rows = x.dim(-1).fixed().unwrap();
+    x.matmul(&weights(&[rows, columns], rows, seed)) + weights(&[columns], rows, seed + 1000)
+}
+
+fn encoder_layer(x: Tensor, layer: u64) -> Tensor {
+    let heads = |part: Tensor| part.reshape((x.dim(0), 12, 32)).transpose(0, 1);
+    let [query, key, value] = [0, 1, 2].map(|part| heads(linear(&x, 384, 10 * layer + part)));
+    let mixed = (query.matmul(&key.t()) / 32f32.sqrt()).softmax(-1).matmul(&value);
+    let x = (&x + linear(&mixed.transpose(0, 1).flatten_from(1), 384, 10 * layer + 3))
+        .layer_norm(-1, 1e-5);
+    (&x + linear(&linear(&x, 1536, 10 * layer + 4).gelu(), 384, 10 * layer + 5))
+        .layer_norm(-1, 1e-5)
+}
+
+fn residual_block(x: Tensor, block: u64) -> Tensor {
+    let conv = |x: &Tensor, seed| {
+        x.conv(&weights(&[64, 64, 3, 3], 576, seed), &Window::new().padding([1]))
+    };
+    (conv(&conv(&x, 2 * block).relu(), 2 * block + 1) + x).relu()
+}
+
+fn back_ends(criterion: &mut Criterion) {
+    let cases = [
+        ("tiny/mlp", case(&[1, 16], |x| linear(&linear(x, 32, 1).tanh(), 4, 2))),
+        ("fused/softmax", case(&[256, 1000], |x| x.softmax(-1))),
+        ("fused/gelu_norm", case(&[256, 768], |x| (x.gelu() + x).layer_norm(-1, 1e-5))),
+        ("dense/matmul", case(&[256, 512], |x| linear(x, 512, 1))),
+        ("dense/matvec", case(&[1, 2048], |x| linear(x, 2048, 1))),
+        ("model/encoder", case(&[128, 384], |x| (0..2).fold(x.clone(), encoder_layer))),
+        ("model/resnet", case(&[1, 64, 56, 56], |x| (0..2).fold(x.clone(), residual_block))),
+    ];
+    for (name, (graph, x)) in &cases {
+        let mut group = criterion.benchmark_group(*name);
+        for (label, backend) in [("cranelift", Backend::Cranelift), ("llvm", Backend::Llvm)] {
+            if !backend.is_available() {
+                continue;
+            }
+            let compile = || {
+                CompiledFunction::from_graph_with(
+                    graph.clone(),
+                    Options::new().backend(backend).threads(1),
+                )
+                .unwrap()
+            };
+            // Before any function is kept, which would share its packed weights with these.
+            group.bench_function(BenchmarkId::new("compile", label), |bencher| {
+                bencher.iter(compile)
+            });
+            let (f, inputs) = (compile(), [x.view().unwrap()]);
+            let mut output = vec![0.0f32; f.output_shapes(&inputs).unwrap()[0].iter().product()];
+            group.bench_function(BenchmarkId::new("run", label), |bencher| {
+                bencher
+                    .iter(|| f.call_into(&inputs, &mut [OutputBuffer::new(&mut output)]).unwrap());
+            });
+        }
+    }
+}
+
+/// The sum of two tensors of 16 values, by each way of calling it.
+#[allow(unsafe_code)]
+fn one_call(criterion: &mut Criterion) {
+    let (mut group, values) = (criterion.benchmark_group("call"), [1.5f32; 16]);
+    let array = ndarray::arr1(&values).into_dyn();
+    group.bench_function("ndarray", |bencher| {
+        bencher.iter(|| black_box(&array) + black_box(&array))
+    });
+
+    let (f, tensors) = (jit(|(a, b): &(Tensor, Tensor)| a + b), (values.into(), values.into()));
+    f.call(&tensors).unwrap();
+    group.bench_function("jit", |bencher| bencher.iter(|| f.call(black_box(&tensors)).unwrap()));
+
+    let f = CompiledFunction::from_graph(f.take_graph().unwrap()).unwrap();
+    let (inputs, mut sums) = ([TensorView::new(&values, &[16]); 2], [0.0f32; 16]);
+    group.bench_function("call_into", |bencher| {
+        bencher
+            .iter(|| f.call_into(black_box(&inputs), &mut [OutputBuffer::new(&mut sums)]).unwrap());
+    });
+    let mut runner = f.runner(&[]).unwrap();
+    group.bench_function("runner", |bencher| {
+        bencher
+            .iter(|| runner.run(black_box(&inputs), &mut [OutputBuffer::new(&mut sums)]).unwrap());
+    });
+
+    let sequence = f.sequence(&[tensors.0, tensors.1]).unwrap();
+    let [Action::CallFunction(call)] = &sequence.actions[..] else { panic!("a sum is one kernel") };
+    assert!(call.sizes.is_empty() && call.scratch_bytes == 0);
+    let (input, mut host) = (values.as_ptr().cast_mut().cast(), [0usize; 16]);
+    let args = [
+        sums.as_mut_ptr().cast(),
+        input,
+        input,
+        sequence.blob_table.cast_mut().cast(),
+        host.as_mut_ptr().cast(),
+    ];
+    let record = sequence.params[call.param_start_offset..].as_ptr().cast();
+    group.bench_function("kernel", |bencher| {
+        // SAFETY: this is the kernels' signature, and each argument is as the sequence says.
+        bencher.iter(|| unsafe {
+            let kernel: KernelFn = std::mem::transmute(call.function);
+            kernel(black_box(args.as_ptr()), record, std::ptr::null_mut(), 0, call.tasks as i64)
+        });
+    });
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1)).sample_size(20);
+    targets = one_call, back_ends
+}
+criterion_main!(benches);
