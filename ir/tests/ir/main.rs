@@ -1,0 +1,3 @@
+//! Tests of the IRs that need no compiler.
+
+mod graph;
