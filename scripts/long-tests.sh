@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The tests that take too long for CI. Name some to run only those.
 #
-#   scripts/long-tests.sh [random] [lifetimes] [emulated] [release]
+#   scripts/long-tests.sh [random] [lifetimes] [emulated] [fuzz] [release]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -15,6 +15,21 @@ lifetimes() {
 
 emulated() {
     scripts/emulated-tests.sh
+}
+
+# Each target starts from the committed samples, and from whatever is in fuzz/corpus/TARGET.
+fuzz() {
+    command -v cargo-fuzz >/dev/null || cargo install --locked cargo-fuzz
+    mkdir -p fuzz/corpus/{decoder_json,kernel_text,params,saved_graph}
+    cp import/tests/import/decoder/*.json fuzz/corpus/decoder_json
+    cp driver/tests/driver/kernels/*.tkir fuzz/corpus/kernel_text
+    cp driver/tests/driver/*.params fuzz/corpus/params
+    cp examples/c/xor.graph fuzz/corpus/saved_graph
+    for target in $(cargo fuzz list); do
+        # The parsers hold no unsafe code, and without a sanitizer the stable compiler will do.
+        cargo fuzz run --sanitizer none --debug-assertions --features backend "$target" -- \
+            -max_total_time="${FUZZ_SECONDS:-600}" -timeout=25
+    done
 }
 
 # Installs the program from its packages and from git, and uses it outside the checkout.
@@ -48,11 +63,11 @@ release() {
     fi
 }
 
-(($#)) || set -- random lifetimes emulated release
+(($#)) || set -- random lifetimes emulated fuzz release
 scripts/install-dependencies.sh
 for name in "$@"; do
     case $name in
-    random | lifetimes | emulated | release) "$name" ;;
+    random | lifetimes | emulated | fuzz | release) "$name" ;;
     *) echo "there is no long test called $name" >&2 && exit 2 ;;
     esac
 done

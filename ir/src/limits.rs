@@ -15,9 +15,12 @@ pub const MAX_FOLDED_ELEMENTS: usize = 128;
 /// The most elements that import computes to learn one value, such as an axis, from constants.
 pub const MAX_FOLDING_WORK: usize = 1 << 20;
 
-/// The most atoms of a size that shape arithmetic keeps symbolic. A larger one is computed when
+/// The most atoms of a size that import keeps symbolic. A larger one is computed when
 /// the program runs.
 pub const MAX_SIZE_ATOMS: usize = 64;
+
+/// The most terms of a tensor's number of elements that import keeps symbolic.
+pub const MAX_SIZE_TERMS: usize = 256;
 
 /// The most nodes that import converts or makes, counting each call of a function.
 pub const MAX_NODES: usize = 1 << 22;

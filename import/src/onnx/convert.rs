@@ -8,7 +8,7 @@ use tensorkiln_ops::Builder;
 use super::node::{Item, Node, domain, operator_name, origin};
 use super::operators::{self, Convert, NEWEST_OPSET};
 use super::order::{Plan, plan};
-use super::{Model, Options, Resolver, foreign, proto};
+use super::{Model, Options, Resolver, foreign, known, proto};
 
 /// What gives a node its meaning.
 pub enum Meaning<'m> {
@@ -194,7 +194,7 @@ impl<'m> Converter<'m> {
             passes: self.passes.clone(),
         };
         let tensors = |values: Vec<_>| values.into_iter().map(Item::Tensor).collect::<Vec<_>>();
-        let results = match self.meaning(stored) {
+        let mut results = match self.meaning(stored) {
             Some(Meaning::Operator(Convert::One(convert))) => {
                 vec![Item::Tensor(convert(b, &node)?)]
             }
@@ -207,6 +207,11 @@ impl<'m> Converter<'m> {
         };
         if let Some(missing) = (results.len()..stored.outputs.len()).find(|&at| node.wants(at)) {
             bail!("output {missing}, {:?}, is not supported", stored.outputs[missing]);
+        }
+        for result in &mut results {
+            if let Item::Tensor(x) = result {
+                *x = known::with_small_sizes(b, *x)?;
+            }
         }
         if let Some(scope) = self.frame.scopes.last_mut() {
             let named = stored.outputs.iter().map(String::as_str).zip(results);

@@ -3,7 +3,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::graph::{Port, evaluate};
-use tensorkiln_ir::limits::{MAX_FOLDING_WORK, MAX_SEQUENCE};
+use tensorkiln_ir::limits::{MAX_FOLDING_WORK, MAX_SEQUENCE, MAX_SIZE_ATOMS, MAX_SIZE_TERMS};
 use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, Graph, Op, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
@@ -154,6 +154,29 @@ pub fn size(b: &mut Builder, x: Value, bound: Option<Dim>) -> Result<Dim> {
 
 pub fn sizes(b: &mut Builder, x: Value) -> Result<Vec<Dim>> {
     elements(b, x)?.into_iter().map(|element| size(b, element, None)).collect()
+}
+
+/// `x` with each size that has grown unwieldy given a name of its own, as a late size.
+///
+/// Each node of a chain may wrap a size once more, and all work on sizes walks them.
+pub fn with_small_sizes(b: &mut Builder, mut x: Value) -> Result<Value> {
+    let mut terms = 1usize;
+    for axis in 0..b.rank(x) {
+        let (size, mut atoms) = (b.size(x, axis)?, 0);
+        size.for_each_atom(|_| atoms += 1);
+        // The number of elements has a term for each choice of one term from every axis.
+        terms =
+            terms.saturating_mul((size.terms().len() + usize::from(size.constant() != 0)).max(1));
+        if (atoms > MAX_SIZE_ATOMS || terms > MAX_SIZE_TERMS)
+            && atoms > 0
+            && size.as_symbol().is_none()
+        {
+            let named =
+                b.size_value(&size, DType::I64).and_then(|size| b.define_size(size, None))?;
+            x = b.push(Op::Slice { axis, start: Dim::ZERO, step: 1, size: named }, &[x])?;
+        }
+    }
+    Ok(x)
 }
 
 impl Node<'_> {

@@ -175,3 +175,17 @@ fn a_slice_at_computed_positions_has_a_plain_size_and_takes_an_empty_axis() {
     check(13, text, &["f32[2] 1 2"], &["f32[2] 2 1", "f32[3] 2 1 2"]);
     check(13, text, &["f32[0]"], &["f32[0]", "f32[0]"]);
 }
+
+#[test]
+fn a_size_does_not_grow_with_the_length_of_a_chain() {
+    let link = |at| format!("v{} = Slice(v{at}) starts=[1] ends=[1000]\n", at + 1);
+    let links: String = (0..60).map(link).collect();
+    let graph = load(9, &format!("input v0 i32[n]\n{links}output v60"));
+    let mut atoms = 0;
+    graph.shape(graph.outputs[0].value)[0].for_each_atom(|_| atoms += 1);
+    assert!(atoms <= tensorkiln_ir::limits::MAX_SIZE_ATOMS);
+    assert_same(
+        &compiled(&graph, &[Array::vector((0..62).collect::<Vec<i32>>())]).unwrap(),
+        &arrays(&["i32[2] 60 61"]),
+    );
+}
