@@ -6,6 +6,8 @@ mod env_funcs;
 mod functions;
 mod gradients;
 mod graphs;
+#[cfg(feature = "language")]
+mod language;
 mod random;
 mod state;
 mod trees;

@@ -1,0 +1,150 @@
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+use tensorkiln_import::tensors;
+use tensorkiln_ir::DType;
+
+use super::tiny::{Tiny, VOCABULARY};
+
+/// A folder that holds a tiny checkpoint in `model`.
+fn folder() -> TempDir {
+    let folder = tempdir().unwrap();
+    Tiny::new("llama", json!({})).write_folder(&folder.path().join("model"), DType::F32, 2);
+    folder
+}
+
+/// The program, in `folder` and with no way to any hub.
+fn program(folder: &Path, line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tensorkiln"));
+    command.args(line.split(' ')).current_dir(folder).env("HF_HOME", folder.join("home"));
+    command.env("HF_HUB_OFFLINE", "1").env("NO_PROXY", "127.0.0.1").env_remove("HF_TOKEN");
+    command
+}
+
+#[track_caller]
+fn printed(output: Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn run(folder: &TempDir, line: &str) -> Value {
+    serde_json::from_str(&printed(program(folder.path(), line).output().unwrap())).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(output: Output, words: &str) {
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && message.contains(words), "{message}");
+}
+
+#[test]
+fn generate_prints_text_or_json_and_writes_the_logits() {
+    let (folder, line) = (folder(), "generate model --prompt abcd --temperature 0 --max-tokens 5");
+    let report = run(&folder, &format!("{line} --json --logits out.npy"));
+    assert_eq!(report["prompt_ids"], json!([257, 100]));
+    assert!(report["decode_tokens_per_s"].as_f64() > Some(0.0));
+    let logits = tensors::read(&folder.path().join("out.npy")).unwrap().remove(0).1;
+    assert_eq!(logits.shape(), [6, VOCABULARY]);
+    let likeliest = |row: &[f32]| (0..VOCABULARY).max_by(|&a, &b| row[a].total_cmp(&row[b]));
+    let chosen: Vec<_> =
+        logits.to_vec().unwrap().chunks(VOCABULARY).skip(1).map(likeliest).collect();
+    assert_eq!(report["ids"], json!(chosen));
+    let text = printed(program(folder.path(), line).output().unwrap());
+    assert_eq!(text.trim_end(), report["text"].as_str().unwrap().trim_end());
+
+    let full = program(folder.path(), &format!("{line} --context 3")).output().unwrap();
+    assert!(String::from_utf8_lossy(&full.stderr).contains("context of 3 tokens is full"));
+}
+
+#[test]
+fn an_edited_node_list_runs_on_the_models_weights() {
+    let folder = folder();
+    let mut list = run(&folder, "inspect model --emit nodes --mode decode");
+    assert_eq!(list["lowering"]["mode"], "decode");
+    let logits = |list: Option<&Value>| {
+        list.inspect(|list| fs::write(folder.path().join("list.json"), list.to_string()).unwrap());
+        let flag = if list.is_some() { " --ir list.json" } else { "" };
+        run(
+            &folder,
+            &format!("generate model --chat a --max-tokens 1 --json --logits out.npy{flag}"),
+        );
+        fs::read(folder.path().join("out.npy")).unwrap()
+    };
+    assert_eq!(logits(Some(&list)), logits(None));
+    assert_eq!(run(&folder, "inspect list.json --emit nodes"), list);
+    list["nodes"].as_array_mut().unwrap().remove(2);
+    assert_ne!(logits(Some(&list)), logits(None));
+}
+
+#[test]
+fn inspect_shows_each_mode_and_bench_times_both() {
+    let folder = folder();
+    let shown = |line: &str| printed(program(folder.path(), line).output().unwrap());
+    assert!(shown("inspect model").contains("rmsnorm: 4"));
+    assert!(shown("inspect model/config.json --mode backward --emit graph").contains("d_wq.1"));
+    assert!(
+        shown("inspect model --mode backward --emit sequence").contains("attention of layer 1")
+    );
+    assert!(shown("inspect model --dim tokens=7 --emit graph").contains("i64[7]"));
+    let report = run(&folder, "bench model --prefill 9 --decode 4 --seconds 0 --profile --json");
+    assert!(report["prefill_tokens_per_s"].as_f64() > Some(0.0));
+    assert!(report["profile"]["decode"][0]["function"].is_string());
+}
+
+/// Serves the files of `folder` as the model `owner/tiny`, and with `cut` ends one of them early.
+fn serve(folder: PathBuf, mut cut: bool) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().map(Result::unwrap) {
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let name =
+                request[0].split(' ').nth(1).unwrap().strip_prefix("/owner/tiny/resolve/main/");
+            let body = name.and_then(|name| fs::read(folder.join(name)).ok());
+            let status = if body.is_some() {
+                200
+            } else if name.is_some() {
+                404
+            } else {
+                401
+            };
+            let mut body = body.unwrap_or_default();
+            let head = format!(
+                "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+                body.len()
+            );
+            if name == Some("model-2-of-2.safetensors") && std::mem::take(&mut cut) {
+                body.truncate(100);
+            }
+            let _ = stream.write_all(&[head.into_bytes(), body].concat());
+        }
+    });
+    endpoint
+}
+
+#[test]
+fn a_hub_name_is_downloaded_once_and_a_cut_file_is_not_kept() {
+    let folder = folder();
+    let endpoint = serve(folder.path().join("model"), true);
+    let line = |name: &str| format!("generate {name} --prompt a --max-tokens 3");
+    let online = |name: &str| {
+        let mut command = program(folder.path(), &line(name));
+        command.env("HF_ENDPOINT", &endpoint).env("HF_HUB_OFFLINE", "0").output().unwrap()
+    };
+    let offline = |name: &str| program(folder.path(), &line(name)).output().unwrap();
+    assert_fails(online("owner/tiny"), "cannot download model-2-of-2.safetensors");
+    assert_fails(offline("owner/tiny"), "has not been downloaded");
+    let local = printed(offline("model"));
+    assert_eq!(printed(online("owner/tiny")), local);
+    assert_eq!(printed(offline("owner/tiny")), local);
+    assert_fails(online("owner/other"), "HF_TOKEN");
+    assert_fails(online("owner/tiny/absent.gguf"), "the hub has no absent.gguf");
+    assert_fails(online("model/typo"), "cannot read model/typo");
+}

@@ -1,0 +1,175 @@
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::tempdir;
+use tensorkiln::language::{End, LanguageModel, LanguageOptions, Message, Sampling};
+use tensorkiln::{Backend, Options};
+use tensorkiln_import::decoder::{Checkpoint, Inference, Mode, NodeList, Storage, inference_graph};
+use tensorkiln_ir::graph::interpret;
+use tensorkiln_ir::{Array, DType, Encoding, Scalar};
+
+use super::tiny::{END, START, Tiny, VOCABULARY};
+
+const TOKENS: [u32; 9] = [3, 141, 59, 26, 53, 258, 97, 93, 238];
+const F32: Storage = Storage::Plain(DType::F32);
+
+/// The reference interpreter's logits for all of `TOKENS` at once.
+fn interpreted(path: &Path) -> Vec<f32> {
+    let checkpoint = Checkpoint::open(path).unwrap();
+    let wanted = Inference { mode: Mode::Prefill, context: TOKENS.len(), all_logits: true };
+    let list = NodeList::of_checkpoint(&checkpoint).unwrap();
+    let graph = inference_graph(&list, Some(&checkpoint), wanted).unwrap();
+    let zeros = graph.inputs[1..].iter().map(|port| {
+        let ty = &graph[port.value].ty;
+        Array::from_fn(ty.dtype, ty.fixed_shape().unwrap(), |_| Scalar::from_i64(ty.dtype, 0))
+    });
+    let inputs: Vec<_> =
+        [Array::vector(TOKENS.map(i64::from).to_vec())].into_iter().chain(zeros).collect();
+    interpret(&graph, &inputs).unwrap()[0].to_vec().unwrap()
+}
+
+#[track_caller]
+fn assert_close(got: &[f32], want: &[f32], tolerance: f32) {
+    let bound = tolerance * want.iter().fold(0.0, |peak: f32, x| peak.max(x.abs()));
+    assert_eq!(got.len(), want.len());
+    for (at, (got, want)) in got.iter().zip(want).enumerate() {
+        assert!((got - want).abs() <= bound, "logit {at} is {got}, not {want}");
+    }
+}
+
+/// Prefill from an empty context, decode, and prefill after both, on each back end.
+fn check(path: &Path, tolerance: f32) {
+    let want = interpreted(path);
+    for backend in [Backend::Cranelift, Backend::Llvm].into_iter().filter(|it| it.is_available()) {
+        let options =
+            LanguageOptions::new().compile(Options::new().backend(backend)).all_logits(true);
+        let mut model = LanguageModel::open_with(path, &options).unwrap();
+        [0..4, 4..5, 5..6, 6..9].into_iter().for_each(|part| model.feed(&TOKENS[part]).unwrap());
+        assert_close(model.logits(), &want, tolerance);
+    }
+}
+
+fn open(tiny: &Tiny) -> (tempfile::TempDir, LanguageModel) {
+    let folder = tempdir().unwrap();
+    let model = LanguageModel::open(tiny.write_gguf(&folder.path().join("a.gguf"), F32)).unwrap();
+    (folder, model)
+}
+
+fn generated(
+    model: &mut LanguageModel,
+    prompt: &[u32],
+    sampling: &Sampling,
+) -> (Vec<u32>, String, Option<End>) {
+    let mut tokens = model.generate(prompt, sampling).unwrap();
+    let (ids, text) =
+        tokens.by_ref().map(|token| token.map(|it| (it.id, it.text)).unwrap()).unzip();
+    (ids, text, tokens.end())
+}
+
+#[test]
+fn each_architecture_and_float_type_agrees_with_the_interpreter() {
+    for (architecture, dtype) in
+        [("llama", DType::BF16), ("qwen2", DType::F16), ("qwen3", DType::F32)]
+    {
+        let folder = tempdir().unwrap();
+        check(&Tiny::new(architecture, json!({})).write_folder(folder.path(), dtype, 2), 1e-5);
+    }
+}
+
+#[test]
+fn each_block_type_agrees_with_the_interpreter() {
+    for (encoding, architecture) in
+        Encoding::ALL.into_iter().zip(["llama", "qwen2", "qwen3"].into_iter().cycle())
+    {
+        let width = encoding.block_len();
+        let sizes = json!({ "num_hidden_layers": 1, "hidden_size": width, "intermediate_size": width,
+            "head_dim": width / 4 });
+        let (folder, tiny) = (tempdir().unwrap(), Tiny::new(architecture, sizes));
+        // A last bit can move an activation to the next of its 255 steps.
+        check(&tiny.write_gguf(&folder.path().join("a.gguf"), Storage::Blocks(encoding)), 1e-2);
+    }
+}
+
+#[test]
+fn a_long_prompt_in_blocks_gives_the_logits_of_single_tokens() {
+    let (_folder, mut model) = open(&Tiny::new("llama", json!({ "max_position_embeddings": 300 })));
+    let prompt: Vec<u32> = (0..300).map(|at| at * 7 % 256).collect();
+    model.feed(&prompt).unwrap();
+    let at_once = model.logits().to_vec();
+    assert!(model.feed(&[1]).unwrap_err().to_string().contains("301 tokens do not fit"));
+    model.reset();
+    assert!(model.feed(&[260]).unwrap_err().to_string().contains("token 260 is not among"));
+    prompt.iter().for_each(|&token| model.feed(&[token]).unwrap());
+    assert_eq!(at_once.len(), VOCABULARY);
+    assert_close(model.logits(), &at_once, 1e-4);
+}
+
+#[test]
+fn generation_repeats_for_a_seed_and_says_why_it_ends() {
+    let (_folder, mut model) = open(&Tiny::new("qwen2", json!({})));
+    let sampling = Sampling::new().temperature(1.0).max_tokens(12);
+    let (ids, text, end) = generated(&mut model, &[97, 98], &sampling);
+    assert_eq!((ids.len(), end), (12, Some(End::MaxTokens)));
+    assert_eq!(text, model.decode(&ids).unwrap());
+    assert_ne!(generated(&mut model, &[97, 98], &sampling.clone().seed(1)).0, ids);
+    assert_eq!(generated(&mut model, &[97, 98], &sampling).0, ids);
+
+    let stopped = generated(&mut model, &[97, 98], &sampling.clone().stop_token(ids[3]));
+    assert_eq!(
+        stopped,
+        (ids[..4].to_vec(), model.decode(&ids[..3]).unwrap(), Some(End::StopToken))
+    );
+    let (ids, _, end) = generated(&mut model, &[97; 46], &sampling);
+    assert_eq!((ids.len(), end), (3, Some(End::ContextFull)));
+    assert_eq!(generated(&mut model, &[97], &sampling.clone().max_tokens(0)).0, [0u32; 0]);
+    assert!(model.generate(&[], &sampling).unwrap_err().to_string().contains("no tokens"));
+    assert!(model.generate(&[97; 49], &sampling).unwrap_err().to_string().contains("holds 48"));
+}
+
+#[test]
+fn both_kinds_of_checkpoint_encode_text_and_chats_alike() {
+    let tiny = Tiny::new("llama", json!({}));
+    let (folder, from_file) = open(&tiny);
+    let from_folder = LanguageModel::open(tiny.write_folder(folder.path(), DType::F32, 1)).unwrap();
+    for model in [from_file, from_folder] {
+        assert_eq!(model.encode("<s>abcab é").unwrap(), [START, 257, 256, 32, 0xc3, 0xa9]);
+        let chat = model.encode_chat(&[Message::new("u", " x</s> ")]).unwrap();
+        assert_eq!(chat, [&[START], &b"u:x</s>".map(u32::from)[..], &[END, START]].concat());
+        assert_eq!(model.decode(&chat).unwrap(), "u:x</s>");
+    }
+}
+
+#[test]
+fn a_sentence_piece_tokenizer_merges_by_score_and_falls_back_to_bytes() {
+    let mut tiny = Tiny::new("llama", json!({}));
+    let tokens =
+        ["<unk>", "<s>", "<0xC3>", "<0xA9>", "\u{2581}", "a", "b", "ab", "\u{2581}a", "\u{2581}b"];
+    let keys = json!({
+        "tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [2, 3, 6, 6, 1, 1, 1, 1, 1, 1],
+        "tokenizer.ggml.scores": [0.5, 0.5, 0.5, 0.5, -9.5, -9.5, -9.5, -1.5, -2.5, -3.5],
+    });
+    tiny.gguf_keys = keys.as_object().unwrap().clone();
+    let (_folder, model) = open(&tiny);
+    let ids = model.encode("<s>ab aé").unwrap();
+    assert_eq!(ids, [1, 4, 7, 8, 2, 3]);
+    assert_eq!(model.decode(&ids).unwrap(), "ab aé");
+}
+
+#[test]
+fn faults_of_tokenizers_and_templates_are_named() {
+    for (key, value, words) in [
+        ("tokenizer.ggml.pre", "exotic", "pre-tokenizer \"exotic\" is not supported"),
+        (
+            "tokenizer.chat_template",
+            "{{ raise_exception('roles must alternate') }}",
+            "must alternate",
+        ),
+        ("tokenizer.chat_template", "{% for", "the chat template: syntax error"),
+    ] {
+        let mut tiny = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
+        tiny.gguf_keys.insert(key.to_owned(), Value::from(value));
+        let message = open(&tiny).1.encode_chat(&[Message::user("a")]).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}
