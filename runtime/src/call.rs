@@ -4,7 +4,6 @@
 //! does nothing else. All that builds a message is kept out of line.
 
 use std::sync::atomic::AtomicI32;
-use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tensorkiln_ir::{Array, Bytes, DType, Error, Result, ensure};
@@ -12,6 +11,7 @@ use tensorkiln_ir::{Array, Bytes, DType, Error, Result, ensure};
 use crate::denormals::DenormalMode;
 use crate::executable::Axis;
 use crate::host::Context;
+use crate::lease::Lease;
 use crate::{Buffer, Executable, HostFunction, Workspace};
 
 /// A borrowed tensor.
@@ -59,86 +59,32 @@ pub struct CallOptions<'a> {
     pub times: Option<&'a mut [Duration]>,
 }
 
-enum Lease<'a> {
-    First(MutexGuard<'a, Workspace>),
-    Spare(Box<Workspace>),
-    Lent(&'a mut Workspace),
-}
-
-impl Lease<'_> {
-    #[inline]
-    fn get(&self) -> &Workspace {
-        match self {
-            Self::First(guard) => guard,
-            Self::Spare(workspace) => workspace,
-            Self::Lent(workspace) => workspace,
-        }
-    }
-
-    #[inline]
-    fn get_mut(&mut self) -> &mut Workspace {
-        match self {
-            Self::First(guard) => guard,
-            Self::Spare(workspace) => workspace,
-            Self::Lent(workspace) => workspace,
-        }
-    }
-}
-
 /// A call whose inputs fit, and whose sizes are known.
-pub struct Prepared<'a> {
-    executable: &'a Executable,
-    lease: Lease<'a>,
-    /// Whether some input waits for the address of its output.
-    in_place: bool,
-    fenced_inputs: Vec<Buffer>,
-}
+pub struct Prepared<'a>(Lease<'a>);
 
 impl Executable {
     /// Checks `inputs`, which are in the signature's order, and binds the sizes.
-    #[inline]
+    #[inline(always)]
     pub fn prepare<'a>(
         &'a self,
         inputs: impl IntoIterator<Item = Input<'a>>,
     ) -> Result<Prepared<'a>> {
-        let lease = match self.first_workspace.try_lock() {
-            Ok(first) => Lease::First(first),
-            Err(_) => self.spare_workspace(),
-        };
-        Prepared::new(self, lease, inputs)
+        Prepared::new(Lease::from_shelf(self), inputs)
     }
 
     /// As [`Executable::prepare`], in a workspace of the caller's.
-    #[inline]
+    #[inline(always)]
     pub fn prepare_in<'a>(
         &'a self,
         workspace: &'a mut Workspace,
         inputs: impl IntoIterator<Item = Input<'a>>,
     ) -> Result<Prepared<'a>> {
-        Prepared::new(self, Lease::Lent(workspace), inputs)
+        Prepared::new(Lease::from_caller(self, workspace), inputs)
     }
 
     /// Runs the program on `inputs`, and gives its outputs.
     pub fn call(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         self.prepare(inputs.iter().map(Input::from))?.run(CallOptions::default())
-    }
-
-    #[cold]
-    fn spare_workspace(&self) -> Lease<'_> {
-        // A panic in a caller's iterator leaves a workspace as usable as an error does.
-        self.first_workspace.clear_poison();
-        let mut spare = self.spare_workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        Lease::Spare(Box::new(spare.pop().unwrap_or_default()))
-    }
-
-    #[cold]
-    fn keep_spare(&self, workspace: Workspace) {
-        // The first workspace was in use, and is taken to be as large as this one.
-        let room = self.settings.keep_arena_bytes.checked_sub(2 * workspace.arena.bytes());
-        let mut spare = self.spare_workspaces.lock().unwrap_or_else(PoisonError::into_inner);
-        if Some(spare.iter().map(|spare| spare.arena.bytes()).sum()) <= room {
-            spare.push(workspace);
-        }
     }
 
     #[cold]
@@ -191,14 +137,13 @@ impl Executable {
 }
 
 impl<'a> Prepared<'a> {
-    #[inline]
-    fn new(
-        executable: &'a Executable,
-        lease: Lease<'a>,
-        inputs: impl IntoIterator<Item = Input<'a>>,
-    ) -> Result<Self> {
-        let mut call = Self { executable, lease, in_place: false, fenced_inputs: Vec::new() };
-        let workspace = call.lease.get_mut();
+    #[inline(always)]
+    fn new(mut lease: Lease<'a>, inputs: impl IntoIterator<Item = Input<'a>>) -> Result<Self> {
+        let (executable, workspace) = (lease.executable, &mut *lease);
+        workspace.in_place = false;
+        if executable.settings.fenced {
+            workspace.fenced_inputs.clear();
+        }
         if workspace.owner != executable.id {
             workspace.adopt(executable);
         }
@@ -227,9 +172,11 @@ impl<'a> Prepared<'a> {
             if !fits {
                 return Err(executable.misfit(position, input, &workspace.sizes));
             }
-            call.in_place |= input.bytes.is_none();
+            workspace.in_place |= input.bytes.is_none();
             workspace.input_addresses[position] = match input.bytes {
-                Some(given) if executable.settings.fenced => fence(given, &mut call.fenced_inputs)?,
+                Some(given) if executable.settings.fenced => {
+                    fence(given, &mut workspace.fenced_inputs)?
+                }
                 Some(given) => given.as_ptr() as usize,
                 None => 0,
             };
@@ -240,34 +187,34 @@ impl<'a> Prepared<'a> {
         if !workspace.planned {
             workspace.plan(executable)?;
         }
-        Ok(call)
+        Ok(Self(lease))
     }
 
     /// The value of each of the signature's sizes.
     #[inline]
     pub fn sizes(&self) -> &[i64] {
-        &self.lease.get().sizes
+        &self.0.sizes
     }
 
     /// The shape of an output, unless it depends on data.
     #[inline]
     pub fn output_shape(&self, output: usize) -> Option<&[usize]> {
-        self.lease.get().output_shape(output)
+        self.0.output_shape(output)
     }
 
     /// The arena that this call uses.
     pub fn arena_bytes(&self) -> usize {
-        self.lease.get().arena_needed
+        self.0.arena_needed
     }
 
     /// Runs into new arrays.
     pub fn run(self, options: CallOptions) -> Result<Vec<Array>> {
-        let count = self.executable.signature().outputs.len();
+        let count = self.0.executable.signature().outputs.len();
         self.run_with((0..count).map(|_| None), options)
     }
 
     /// Runs into the caller's buffers, each exactly as long as its output.
-    #[inline]
+    #[inline(always)]
     pub fn run_into<'b>(
         self,
         outputs: impl IntoIterator<Item = &'b mut [u8]>,
@@ -277,13 +224,13 @@ impl<'a> Prepared<'a> {
     }
 
     /// Runs into the caller's buffer where an output has one, and returns the other outputs in order.
-    #[inline]
+    #[inline(always)]
     pub fn run_with<'b>(
         mut self,
         outputs: impl IntoIterator<Item = Option<&'b mut [u8]>>,
-        options: CallOptions,
+        mut options: CallOptions,
     ) -> Result<Vec<Array>> {
-        let (executable, workspace) = (self.executable, self.lease.get_mut());
+        let (executable, workspace) = (self.0.executable, &mut *self.0);
         let (mut outputs, mut new) = (outputs.into_iter(), Vec::new());
         for (position, planned) in workspace.outputs.iter().enumerate() {
             let given = outputs.next().ok_or_else(|| executable.miscount(true, position))?;
@@ -306,10 +253,10 @@ impl<'a> Prepared<'a> {
         if outputs.next().is_some() {
             return Err(executable.miscount(true, workspace.outputs.len() + 1 + outputs.count()));
         }
-        if self.in_place {
+        if workspace.in_place {
             tie_states(executable, workspace, &new)?;
         }
-        let mut context = Context::new(executable, workspace, options);
+        let mut context = Context::new(executable, workspace, &mut options);
         let host = context.table();
         let mode = DenormalMode::set(executable.settings.flush_denormals);
         // SAFETY: each input and output is borrowed for this call, and as long as the sizes make
@@ -330,21 +277,6 @@ impl<'a> Prepared<'a> {
             0 if new.is_empty() => Ok(Vec::new()),
             0 => collect_outputs(executable, workspace, new, &mut context),
             _ => Err(context.failure(status)),
-        }
-    }
-}
-
-impl Drop for Prepared<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        match &mut self.lease {
-            Lease::First(first)
-                if first.arena.bytes() > self.executable.settings.keep_arena_bytes =>
-            {
-                (first.arena, first.planned) = (Buffer::default(), false);
-            }
-            Lease::Spare(spare) => self.executable.keep_spare(std::mem::take(spare)),
-            _ => {}
         }
     }
 }

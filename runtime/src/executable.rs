@@ -1,14 +1,14 @@
 //! A program together with its machine code and its weights, ready to be called.
 
 use std::ffi::c_void;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tensorkiln_ir::abi::{self, BytesFn, EntryFn};
 use tensorkiln_ir::program::Signature;
 use tensorkiln_ir::{Bytes, Dim, Error, Program, Result, ensure};
 
-use crate::{Buffer, Workspace, pool};
+use crate::lease::Shelf;
+use crate::{Buffer, pool};
 
 /// Machine code in memory, which is freed when this is dropped.
 pub trait Code: Send + Sync {
@@ -68,9 +68,7 @@ pub struct Executable {
     pub(crate) entry: EntryFn,
     pub(crate) params: Buffer,
     pub(crate) blob_table: Vec<usize>,
-    /// The workspace of calls that do not overlap, and those of the calls that did.
-    pub(crate) first_workspace: Mutex<Workspace>,
-    pub(crate) spare_workspaces: Mutex<Vec<Workspace>>,
+    pub(crate) shelf: Shelf,
     /// A loaded object has this in place of the expressions of its outputs' sizes.
     pub(crate) output_shape: Option<OutputShapeFn>,
     arena_bytes: BytesFn,
@@ -117,8 +115,7 @@ impl Executable {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             axes: input_axes(&program.signature)?,
             blob_table: blobs.iter().map(|blob| blob.as_ptr() as usize).collect(),
-            first_workspace: Mutex::default(),
-            spare_workspaces: Mutex::default(),
+            shelf: Shelf::default(),
             program,
             settings,
             entry,
@@ -170,13 +167,6 @@ impl Executable {
     /// The memory that the machine code takes.
     pub fn code_bytes(&self) -> usize {
         self.code.bytes()
-    }
-
-    /// The bytes of the arenas that are now kept for later calls.
-    pub fn kept_arena_bytes(&self) -> usize {
-        let first = self.first_workspace.try_lock().map_or(0, |first| first.arena.bytes());
-        let spare = self.spare_workspaces.lock();
-        first + spare.map_or(0, |all| all.iter().map(|spare| spare.arena.bytes()).sum())
     }
 
     /// The arena of a call on `threads` threads, with these values for [`Signature::sizes`].

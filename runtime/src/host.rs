@@ -31,7 +31,7 @@ pub struct HostOutput<'a> {
 /// What the callbacks of one call share. Only the calling thread uses it.
 pub(crate) struct Context<'a, 'b> {
     executable: &'a Executable,
-    options: CallOptions<'b>,
+    options: &'a mut CallOptions<'b>,
     threads: usize,
     arena_bytes: usize,
     /// Made by the first callback that needs it, so that a plain call has nothing to drop.
@@ -51,7 +51,7 @@ impl<'a, 'b> Context<'a, 'b> {
     pub(crate) fn new(
         executable: &'a Executable,
         workspace: &Workspace,
-        options: CallOptions<'b>,
+        options: &'a mut CallOptions<'b>,
     ) -> Self {
         let (threads, arena_bytes) = (workspace.threads(executable), workspace.arena_needed);
         Self { executable, options, threads, arena_bytes, record: None }

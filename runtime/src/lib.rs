@@ -13,6 +13,7 @@ mod denormals;
 mod executable;
 mod externals;
 mod host;
+mod lease;
 mod loader;
 pub mod pool;
 pub mod wide;

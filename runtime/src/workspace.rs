@@ -28,6 +28,11 @@ pub struct Workspace {
     pub(crate) output_addresses: Vec<usize>,
     /// Calls stay on their own thread, whatever the settings say.
     pub(crate) alone: bool,
+    /// It is a box that its lease owns.
+    pub(crate) is_spare: bool,
+    /// Some input of this call waits for the address of its output.
+    pub(crate) in_place: bool,
+    pub(crate) fenced_inputs: Vec<Buffer>,
 }
 
 impl Workspace {
