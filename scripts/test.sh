@@ -8,3 +8,7 @@ scripts/install-dependencies.sh
 # Adds the tests that need qemu, valgrind, a C++ compiler and the aarch64 toolchain.
 export TENSORKILN_TEST_CROSS=1
 cargo test --locked --workspace --all-features "$@"
+if (($# == 0)); then
+    # A few tests as older processors. scripts/long-tests.sh runs them all.
+    scripts/emulated-tests.sh calls::env_funcs cache::tiering
+fi
