@@ -86,9 +86,9 @@ unsafe extern "C" fn tk_env_func_call(
     count: usize,
     out: Out<Option<Box<Value>>>,
 ) -> Status {
-    // SAFETY: the header asks for this many arguments.
     give(out, || {
         Value::new(
+            // SAFETY: the header asks for this many arguments.
             required(function, "function")?.call(&unsafe { CAny::read_all(args, count, 0) }?)?,
         )
     })

@@ -62,9 +62,9 @@ unsafe extern "C" fn tk_compiled_function_call(
     input_count: usize,
     out: Out<Option<Box<TensorList>>>,
 ) -> Status {
-    // SAFETY: the header asks for this many handles.
     give(out, || {
         required(function, "function")?
+            // SAFETY: the header asks for this many handles.
             .call_views(&unsafe { views(inputs, input_count) }?)
             .map(TensorList)
     })

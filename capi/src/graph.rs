@@ -81,8 +81,8 @@ unsafe extern "C" fn tk_graph_load_bytes(
     length: usize,
     out: Out<Option<Box<CGraph>>>,
 ) -> Status {
-    // SAFETY: the header asks for this many bytes.
     give(out, || {
+        // SAFETY: the header asks for this many bytes.
         Ok(Graph::from_bytes(unsafe { array(bytes.cast::<u8>(), length, "bytes") }?.to_vec())?
             .into())
     })
