@@ -107,15 +107,16 @@ impl<'a> Blobs<'a> {
         Ok(Self { table, missing, recipes, memory: Buffer::zeroed(end)?, max_isa })
     }
 
-    /// The work that makes the missing blobs.
+    /// The work that makes the missing blobs. The largest come first, so that their sources are
+    /// resident while little else is.
     pub(crate) fn jobs(&mut self) -> Vec<Job<'_>> {
         let (mut rest, max_isa) = (&mut *self.memory, self.max_isa);
-        let jobs = self.missing.iter().map(|blob| -> Job {
+        let jobs = self.missing.iter().map(|blob| -> (usize, Job) {
             let (output, after) =
                 std::mem::take(&mut rest).split_at_mut(blob.bytes.next_multiple_of(ALIGNMENT));
             rest = after;
             let recipe = &self.recipes[blob.recipe];
-            Box::new(move || {
+            let job = Box::new(move || {
                 let recipe = recipe.get_or_init(|| compile_recipe(&blob.key.0, max_isa));
                 let call = recipe
                     .as_ref()
@@ -124,9 +125,12 @@ impl<'a> Blobs<'a> {
                 call?.run_into([&mut output[..blob.bytes]], CallOptions::default())?;
                 blob.sources.iter().for_each(|source| source.bytes().release_pages());
                 Ok(())
-            })
+            });
+            (blob.bytes, job)
         });
-        jobs.collect()
+        let mut jobs: Vec<_> = jobs.collect();
+        jobs.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
+        jobs.into_iter().map(|(_, job)| job).collect()
     }
 
     /// The blob table's contents, once every job has succeeded.

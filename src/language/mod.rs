@@ -113,6 +113,8 @@ impl LanguageModel {
         };
         let context = options.context.unwrap_or(list.config.context_window.min(DEFAULT_CONTEXT));
         let engine = Engine::new(&list, &checkpoint, context, options)?;
+        // Reading one tensor maps pages of its neighbours, whose own packing may be long over.
+        checkpoint.tensors().values().for_each(|tensor| tensor.bytes.release_pages());
         Ok(Self { engine, vocabulary })
     }
 
