@@ -37,7 +37,8 @@ pub fn seeded_blocks(encoding: Encoding, values: usize, seed: usize) -> Vec<u8> 
         Encoding::Q6K => &[5e-5],
     };
     for block in bytes.chunks_mut(encoding.block_bytes()) {
-        let jitter = (f64::from(next() % 64) + 32.0) / if next() % 2 == 0 { 64.0 } else { -64.0 };
+        let jitter =
+            (f64::from(next() % 64) + 32.0) / if next().is_multiple_of(2) { 64.0 } else { -64.0 };
         for (&offset, factor) in encoding.factor_offsets().iter().zip(factors) {
             let bits = Scalar::from_f64(DType::F16, factor * jitter).bits() as u16;
             block[offset..][..2].copy_from_slice(&bits.to_le_bytes());
