@@ -20,7 +20,7 @@ from onnx.backend.test.case.node import collect_testcases
 TYPES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1), TensorProto.BFLOAT16} - {
     TensorProto.STRING
 }
-NO_FIXED_ANSWER = ("bernoulli", "random", "multinomial", "training_dropout")
+RANDOM_CASES = ("test_bernoulli", "test_training_dropout")
 
 
 def is_judged(test: Any) -> bool:
@@ -28,10 +28,12 @@ def is_judged(test: Any) -> bool:
     graph, name = test.model.graph, test.name
     if any(port.type.tensor_type.elem_type not in TYPES for port in [*graph.input, *graph.output]):
         return False
-    if any(word in name for word in NO_FIXED_ANSWER) and "zero_ratio" not in name:
+    if name.startswith(RANDOM_CASES) and "zero_ratio" not in name:
+        return False
+    if any(node.domain.endswith(".training") for node in graph.node):
         return False
     # Run as they are written, these graphs round their own expected answer away.
-    if "logsoftmax_small" in name and "_expanded" in name:
+    if "logsoftmax_small" in name and name.endswith(("_expanded", "_expanded_ver18")):
         return False
     # This one counts the overhang of the last window as padding, which no other case does.
     return not name.endswith("large_count_include_pad_is_1_ceil_mode_is_True")
