@@ -13,8 +13,8 @@ mod values;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tensorkiln_driver::{Backend, Options, compile};
-use tensorkiln_ir::graph::{State, interpret};
-use tensorkiln_ir::{Array, DType, Graph, Isa, Result, Symbol};
+use tensorkiln_ir::graph::{State, Unary, interpret};
+use tensorkiln_ir::{Array, DType, Graph, Isa, Result, Scalar, Symbol};
 use tensorkiln_ops::Builder;
 use tensorkiln_runtime::{Buffer, CallOptions, Executable, Input, host_supports};
 use values::{Class, Dice, Known, Maker, epsilon};
@@ -187,5 +187,13 @@ proptest! {
         if let Some(wrong) = disagreement(&case) {
             return Err(TestCaseError::fail(format!("{wrong}\n{}", describe(&case))));
         }
+    }
+}
+
+#[test]
+fn the_interpreter_has_no_acosh_below_1() {
+    for step in 0..2000 {
+        let x = Scalar::from_f64(DType::F64, -(1.01f64.powi(step)));
+        assert!(Unary::Acosh.apply(x).to_f64().is_nan(), "{x}");
     }
 }

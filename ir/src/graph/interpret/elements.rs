@@ -42,7 +42,8 @@ impl Unary {
             Self::Sinh => f64::sinh,
             Self::Cosh => f64::cosh,
             Self::Asinh => libm::asinh,
-            Self::Acosh => libm::acosh,
+            // `libm` gives a number for some large negative values.
+            Self::Acosh => |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) },
             Self::Atanh => libm::atanh,
         };
         Scalar::from_f64(dtype, function(x.to_f64()))
