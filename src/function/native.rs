@@ -258,11 +258,13 @@ pub(super) fn inputs_of<'a>(tensors: &[&'a Tensor]) -> Result<SmallVec<[Input<'a
     Ok(inputs)
 }
 
+/// A graph, and the identity of each `EnvFunc` that it calls, since two may have one name.
+type ProgramKey = (ir::Graph, Vec<usize>);
+
 /// Programs that are cached by their graph: those of operations outside `jit`, and of Eager calls.
 pub(crate) struct Programs {
     options: Options,
-    /// The key also tells apart `EnvFunc`s of one name.
-    recent: Mutex<Recent<(ir::Graph, Vec<usize>), Arc<Native>>>,
+    recent: Mutex<Recent<ProgramKey, Arc<Native>>>,
 }
 
 impl Programs {
