@@ -87,6 +87,29 @@ impl Executable {
         self.prepare(inputs.iter().map(Input::from))?.run(CallOptions::default())
     }
 
+    /// Runs the entry function, and gives its status.
+    ///
+    /// # Safety
+    /// `workspace` must be planned for this executable, with the address of a whole buffer for
+    /// each input and output.
+    #[inline(always)]
+    pub(crate) unsafe fn enter(&self, workspace: &mut Workspace, context: &mut Context) -> i32 {
+        let host = context.table();
+        let _mode = DenormalMode::set(self.settings.flush_denormals);
+        // SAFETY: the caller says so, and a planned arena is as long as the program asked for.
+        unsafe {
+            (self.entry)(
+                workspace.input_addresses.as_ptr().cast(),
+                workspace.output_addresses.as_ptr().cast(),
+                workspace.sizes.as_ptr(),
+                self.params.address().cast(),
+                self.blob_table.as_ptr().cast(),
+                workspace.arena.address().cast(),
+                &host,
+            )
+        }
+    }
+
     #[cold]
     fn miscount(&self, outputs: bool, given: usize) -> Error {
         let signature = self.signature();
@@ -257,27 +280,15 @@ impl<'a> Prepared<'a> {
             tie_states(executable, workspace, &new)?;
         }
         let mut context = Context::new(executable, workspace, &mut options);
-        let host = context.table();
-        let mode = DenormalMode::set(executable.settings.flush_denormals);
-        // SAFETY: each input and output is borrowed for this call, and as long as the sizes make
-        // it. The arena is this call's own, and as long as the program asked for.
-        let status = unsafe {
-            (executable.entry)(
-                workspace.input_addresses.as_ptr().cast(),
-                workspace.output_addresses.as_ptr().cast(),
-                workspace.sizes.as_ptr(),
-                executable.params.address().cast(),
-                executable.blob_table.as_ptr().cast(),
-                workspace.arena.address().cast(),
-                &host,
-            )
-        };
-        drop(mode);
-        match status {
+        // SAFETY: each input and output is borrowed for this call, and as long as the sizes make it.
+        let status = unsafe { executable.enter(workspace, &mut context) };
+        let outputs = match status {
             0 if new.is_empty() => Ok(Vec::new()),
             0 => collect_outputs(executable, workspace, new, &mut context),
             _ => Err(context.failure(status)),
-        }
+        };
+        context.finish(workspace);
+        outputs
     }
 }
 

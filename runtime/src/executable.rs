@@ -128,7 +128,7 @@ impl Executable {
         })
     }
 
-    /// The program. Its `params` have moved to [`Executable::params`].
+    /// The program. Its `params` have moved to [`Executable::params`], and its `module` may be empty.
     pub fn program(&self) -> &Program {
         &self.program
     }

@@ -12,6 +12,7 @@ use tensorkiln_ir::abi::{self, Host, Task, View};
 use tensorkiln_ir::{DType, Error, Result, ensure};
 
 use crate::denormals::DenormalMode;
+use crate::recycler::Recycler;
 use crate::{Buffer, CallOptions, Executable, Input, Workspace, pool};
 
 /// Runs the `EnvFunc` at a position in [`Program::host_calls`](tensorkiln_ir::Program::host_calls).
@@ -38,9 +39,10 @@ pub(crate) struct Context<'a, 'b> {
     record: Option<Box<Record>>,
 }
 
+/// What callbacks leave behind. Its workspace keeps it for the next call, for the recycler's sake.
 #[derive(Default)]
-struct Record {
-    temporaries: Vec<Buffer>,
+pub(crate) struct Record {
+    pub(crate) temporaries: Recycler,
     outputs: Vec<(usize, Vec<usize>, Buffer)>,
     running: Option<(usize, Instant)>,
     error: Option<Error>,
@@ -50,11 +52,20 @@ impl<'a, 'b> Context<'a, 'b> {
     #[inline]
     pub(crate) fn new(
         executable: &'a Executable,
-        workspace: &Workspace,
+        workspace: &mut Workspace,
         options: &'a mut CallOptions<'b>,
     ) -> Self {
         let (threads, arena_bytes) = (workspace.threads(executable), workspace.arena_needed);
-        Self { executable, options, threads, arena_bytes, record: None }
+        Self { executable, options, threads, arena_bytes, record: workspace.record.take() }
+    }
+
+    #[inline]
+    pub(crate) fn finish(self, workspace: &mut Workspace) {
+        if let Some(mut record) = self.record {
+            record.temporaries.end_call();
+            record.outputs.clear();
+            workspace.record = Some(record);
+        }
     }
 
     /// The table, which is valid while `self` is neither moved nor used.
@@ -95,17 +106,21 @@ impl<'a, 'b> Context<'a, 'b> {
     fn allocate(&mut self, bytes: usize, output: Option<(usize, Vec<usize>)>) -> Result<*mut u8> {
         let settings = self.executable.settings;
         if output.is_none() && settings.max_arena_bytes != usize::MAX {
-            let held: usize = self.record().temporaries.iter().map(Buffer::bytes).sum();
+            let held = self.record().temporaries.asked_bytes();
             let needed = (self.arena_bytes + held).saturating_add(bytes);
             let limit = settings.max_arena_bytes;
             ensure!(needed <= limit, "this call needs {needed} bytes, but the limit is {limit}");
         }
+        let record = self.record();
+        let Some((position, shape)) = output else {
+            return match settings.fenced {
+                true => Ok(record.temporaries.hold(Buffer::fenced(bytes)?, bytes)),
+                false => record.temporaries.allocate(bytes),
+            };
+        };
         let buffer = if settings.fenced { Buffer::fenced(bytes)? } else { Buffer::zeroed(bytes)? };
         let address = buffer.address();
-        match output {
-            Some((position, shape)) => self.record().outputs.push((position, shape, buffer)),
-            None => self.record().temporaries.push(buffer),
-        }
+        record.outputs.push((position, shape, buffer));
         Ok(address)
     }
 }
@@ -144,10 +159,11 @@ unsafe extern "C" fn allocate(
 
 unsafe extern "C" fn release(context: *mut c_void, memory: *mut c_void) {
     // SAFETY: the table's context is a `Context`, which only this thread uses.
-    let temporaries = &mut unsafe { &mut *context.cast::<Context>() }.record().temporaries;
-    if let Some(at) = temporaries.iter().rposition(|buffer| buffer.address() == memory.cast()) {
-        temporaries.swap_remove(at);
-    }
+    let context = unsafe { &mut *context.cast::<Context>() };
+    let settings = context.executable.settings;
+    // A call with a limit keeps nothing beyond what it counts.
+    let keeps = !settings.fenced && settings.max_arena_bytes == usize::MAX;
+    context.record().temporaries.release(memory.cast(), keeps);
 }
 
 unsafe extern "C" fn mark(context: *mut c_void, call: i64) {

@@ -93,7 +93,7 @@ unsafe fn give_back(executable: &Executable, mut workspace: NonNull<Workspace>) 
     let own = unsafe { workspace.as_mut() };
     if is_first {
         if own.arena_bytes() > executable.settings.keep_arena_bytes {
-            (own.arena, own.planned) = (Buffer::default(), false);
+            (own.arena, own.record, own.planned) = (Buffer::default(), None, false);
         }
         executable.shelf.first_is_taken.store(false, Release);
     } else if own.is_spare {

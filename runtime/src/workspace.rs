@@ -1,14 +1,11 @@
 //! What one call needs for itself, kept so that the next call with the same sizes computes nothing.
 
-use std::hint::black_box;
-
 use tensorkiln_ir::limits::{MAX_RANK, MAX_TENSOR_BYTES};
 use tensorkiln_ir::{Dim, Result, Symbol, bail, ensure};
 
+use crate::host::Record;
 use crate::{Buffer, Executable};
 
-/// The smallest page of any system.
-const PAGE_BYTES: usize = 4096;
 /// An arena above this size is given back by a call that needs less than an eighth of it.
 const SHRINK_BYTES: usize = 64 << 20;
 
@@ -32,32 +29,16 @@ pub struct Workspace {
     pub(crate) is_spare: bool,
     /// Some input of this call waits for the address of its output.
     pub(crate) in_place: bool,
+    pub(crate) record: Option<Box<Record>>,
     pub(crate) fenced_inputs: Vec<Buffer>,
 }
 
 impl Workspace {
-    /// A workspace for calls of `executable` with these values of its sizes, on the calling thread.
-    ///
-    /// Every page that they touch is touched now. A call in it with those sizes, into the caller's
-    /// buffers, makes no allocation, takes no lock and makes no system call, unless the program
-    /// has host calls or a buffer at [`Place::Allocated`](tensorkiln_ir::program::Place).
-    pub fn reserve(executable: &Executable, sizes: &[i64]) -> Result<Self> {
-        let mut workspace = Self { alone: true, ..Self::default() };
-        workspace.adopt(executable);
-        workspace.sizes = sizes.to_vec();
-        workspace.plan(executable)?;
-        workspace.arena.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *black_box(byte) = 0);
-        for bytes in executable.blobs().iter().map(|blob| &**blob).chain([executable.params()]) {
-            let touched = bytes.iter().step_by(PAGE_BYTES).chain(bytes.last());
-            black_box(touched.fold(0, |all, byte| all | byte));
-        }
-        Ok(workspace)
-    }
-
-    /// The bytes of the arena that it holds.
+    /// The bytes of the arena and of the other temporaries that it keeps.
     #[inline]
     pub fn arena_bytes(&self) -> usize {
-        self.arena.bytes()
+        let recycled = self.record.as_ref().map(|record| record.temporaries.free_bytes());
+        self.arena.bytes() + recycled.unwrap_or(0)
     }
 
     /// The shape of an output for the last sizes, unless it depends on data.

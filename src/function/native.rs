@@ -17,9 +17,9 @@ use crate::{
 
 /// What a node is taken to cost in memory. It only steers eviction.
 const BYTES_PER_NODE: usize = 512;
-/// Machine code is mapped by pages, and the kernel IR that it came from is kept, at about this
-/// many times its size.
-const CODE_FACTOR: usize = 4;
+/// Machine code is mapped by pages, and the sequence that it came from is kept: together, about
+/// this many times its size.
+const CODE_FACTOR: usize = 2;
 const BYTES_PER_PROGRAM: usize = 16 << 10;
 
 pub(crate) type Tensors = SmallVec<[Tensor; 4]>;
@@ -172,11 +172,7 @@ impl Native {
     }
 
     #[inline]
-    pub(super) fn check_buffers(
-        &self,
-        executable: &Executable,
-        buffers: &[OutputBuffer<'_>],
-    ) -> Result<()> {
+    fn check_buffers(&self, executable: &Executable, buffers: &[OutputBuffer<'_>]) -> Result<()> {
         let ports = self.outputs(executable);
         if ports.len() != buffers.len() {
             return Err(miscount("outputs", ports, buffers.len()));

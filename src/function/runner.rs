@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tensorkiln_ir::program::Place;
 use tensorkiln_ir::{self as ir, ensure};
-use tensorkiln_runtime::{Buffer, CallOptions, Executable, Workspace};
+use tensorkiln_runtime::{Executable, FixedCall};
 
 use super::CompiledFunction;
 use super::native::Native;
@@ -40,10 +40,7 @@ pub struct Runner {
     native: Arc<Native>,
     /// With the state that a reset goes back to.
     graph: Graph,
-    workspace: Workspace,
-    /// The input, the axis and the value of each named size.
-    sizes: Vec<(usize, usize, usize)>,
-    state: Vec<Buffer>,
+    call: FixedCall,
     token: Option<CancelToken>,
 }
 
@@ -64,28 +61,17 @@ impl CompiledFunction {
         for (name, _) in sizes {
             ensure!(names.contains(name), "there is no size {name:?}; the sizes are {names:?}");
         }
-        let (mut values, mut places) = (Vec::new(), Vec::new());
-        for symbol in &signature.sizes {
-            let value =
-                sizes.iter().rfind(|(name, _)| *name == symbol.name()).map(|&(_, value)| value);
-            let value = value.ok_or_else(|| {
-                Error::new(format!("a runner needs a value for the size {symbol}"))
-            })?;
-            values.push(i64::try_from(value).unwrap_or(i64::MAX));
-            for (input, (_, ty)) in signature.inputs.iter().enumerate() {
-                places.extend(
-                    ty.shape
-                        .iter()
-                        .position(|size| size.as_symbol() == Some(symbol))
-                        .map(|axis| (input, axis, value)),
-                );
-            }
-        }
-        let workspace = Workspace::reserve(executable, &values)?;
-        let state =
-            loaded.graph.states().map(|(_, value)| Ok(Buffer::copy_of(value.data()?.bytes())?));
-        let (state, graph) = (state.collect::<Result<_>>()?, loaded.graph.clone());
-        Ok(Runner { native, graph, workspace, sizes: places, state, token: None })
+        let value = |name: &&str| {
+            let given = sizes.iter().rfind(|(given, _)| given == name);
+            let value = given.map(|&(_, value)| i64::try_from(value).unwrap_or(i64::MAX));
+            value.ok_or_else(|| Error::new(format!("a runner needs a value for the size {name}")))
+        };
+        let values = names.iter().map(value).collect::<Result<Vec<_>>>()?;
+        let (call, graph) = (FixedCall::new(executable, &values)?, loaded.graph.clone());
+        graph.states().try_for_each(|(_, value)| value.data().map(drop))?;
+        let mut runner = Runner { native, graph, call, token: None };
+        runner.reset();
+        Ok(runner)
     }
 }
 
@@ -118,31 +104,15 @@ impl Runner {
         inputs: &[TensorView<'_>],
         outputs: &mut [OutputBuffer<'_>],
     ) -> Result<()> {
-        let executable: &Executable = &self.native.compiled;
-        for &(input, axis, size) in &self.sizes {
-            if let Some(&given) = inputs.get(input).and_then(|view| view.shape().get(axis)) {
-                let name = self.graph.inputs()[input].name();
-                ensure!(
-                    given == size,
-                    "axis {axis} of input {name:?} is {given}, but the runner is made for {size}"
-                );
-            }
-        }
-        self.native.check_buffers(executable, outputs)?;
         let inputs = inputs.iter().map(TensorView::input);
-        let prepared = self.native.prepare(executable, Some(&mut self.workspace), inputs)?;
-        let state = self.state.iter_mut().map(|buffer| &mut **buffer);
-        let buffers = outputs.iter_mut().map(|buffer| &mut *buffer.bytes).chain(state);
-        let options = CallOptions {
-            cancel: self.token.as_ref().map(CancelToken::flag),
-            ..CallOptions::default()
-        };
-        Ok(prepared.run_into(buffers, options)?)
+        let outputs = outputs.iter_mut().map(|buffer| (buffer.dtype.to_ir(), &mut *buffer.bytes));
+        let cancel = self.token.as_ref().map(CancelToken::flag);
+        Ok(self.call.run(&self.native.compiled, inputs, outputs, cancel)?)
     }
 
     /// Sets the state back to what the graph had. This is as fit for real time as a call.
     pub fn reset(&mut self) {
-        for (buffer, (_, first)) in self.state.iter_mut().zip(self.graph.states()) {
+        for (buffer, (_, first)) in self.call.state_mut().zip(self.graph.states()) {
             first.data().into_iter().for_each(|data| buffer.copy_from_slice(data.bytes()));
         }
     }
@@ -151,12 +121,12 @@ impl Runner {
     pub fn state(&self, name: &str) -> Result<TensorView<'_>> {
         let position = self.graph.state_position(name)?;
         let (dtype, shape) = &self.native.state_types[position];
-        Ok(TensorView::from_bytes(DType::from_ir(*dtype), &self.state[position], shape))
+        Ok(TensorView::from_bytes(DType::from_ir(*dtype), &self.call.state()[position], shape))
     }
 
     /// The shape of the output at `position`.
     pub fn output_shape(&self, position: usize) -> Option<&[usize]> {
-        self.workspace.output_shape(position).filter(|_| position < self.graph.outputs().len())
+        self.call.output_shape(position)
     }
 
     /// Puts the runner's calls under `token`. It does not look at [`CancelToken::scope`].

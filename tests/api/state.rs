@@ -118,6 +118,47 @@ fn a_runner_allocates_nothing_from_its_first_call_on() -> Result<()> {
     Ok(())
 }
 
+/// The kernel ends a thread in strict mode at any system call but reading, writing and leaving.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+#[test]
+fn a_runner_makes_no_system_call_and_no_page_fault() -> Result<()> {
+    use std::sync::atomic::{AtomicBool, Ordering};
+    static RAN: AtomicBool = AtomicBool::new(false);
+
+    let (f, x) = (cell()?, Tensor::normal(&[5000, 64], 3));
+    let (mut runner, mut sum) = (f.runner(&[("frames", 5000)])?, [0.0f32]);
+    let faults = || {
+        // SAFETY: the struct is plain numbers, and the call only fills it.
+        let usage = unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+            usage
+        };
+        usage.ru_minflt + usage.ru_majflt
+    };
+    let (inputs, before) = ([x.view()?], faults());
+    runner.run(&inputs, &mut [OutputBuffer::new(&mut sum)])?;
+    // The arena alone has over 300 pages. A few may go to this function's own code and stack.
+    assert!(faults() - before <= 4, "{} page faults", faults() - before);
+
+    let thread = std::thread::spawn(move || {
+        let inputs = [x.view().unwrap()];
+        // SAFETY: this only restricts the calling thread. An emulator may refuse it.
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_STRICT) };
+        runner.reset();
+        let outcome = runner.run(&inputs, &mut [OutputBuffer::new(&mut sum)]);
+        RAN.store(outcome.is_ok(), Ordering::SeqCst);
+        // SAFETY: the thread holds no lock, and leaks what it owns.
+        unsafe { libc::syscall(libc::SYS_exit, 0) };
+    });
+    let thread = std::os::unix::thread::JoinHandleExt::into_pthread_t(thread);
+    // SAFETY: the thread is joined once.
+    unsafe { libc::pthread_join(thread, std::ptr::null_mut()) };
+    assert!(RAN.load(Ordering::SeqCst));
+    Ok(())
+}
+
 #[test]
 fn a_runner_refuses_what_it_cannot_promise() -> Result<()> {
     let f = cell()?;
@@ -125,7 +166,7 @@ fn a_runner_refuses_what_it_cannot_promise() -> Result<()> {
     let (mut runner, x) = (f.runner(&[("frames", 3)])?, Tensor::normal(&[4, 64], 3));
     assert!(
         failure(runner.run(&[x.view()?], &mut [OutputBuffer::new(&mut [0.0f32])]))
-            .contains("made for 3")
+            .contains("made for f32[3, 64]")
     );
 
     let runner_of = |f: CompiledFunction<Tensor, Tensor>| {

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use tensorkiln_driver::runtime::{CallOptions, HostFunction, Input, Workspace, pool};
+use tensorkiln_driver::runtime::{CallOptions, FixedCall, HostFunction, Input, pool};
 use tensorkiln_driver::{Backend, Options, compile};
 use tensorkiln_ir::{Array, DType, Error};
 
@@ -145,7 +145,7 @@ fn arenas_are_capped_and_not_kept_past_their_limit() {
     assert!(
         compiled.arena_bytes(&[i64::MAX], 1).unwrap_err().to_string().contains("too large: n =")
     );
-    assert!(Workspace::reserve(&compiled, &[1 << 30]).is_err());
+    assert!(FixedCall::new(&compiled, &[1 << 30]).is_err());
 }
 
 #[test]

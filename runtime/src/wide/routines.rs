@@ -79,6 +79,7 @@ macro_rules! find {
         find_tile!($name, $lanes, $features, Kind::BF16, $($vectors)*);
         find_blocks!($name, $lanes, $features, U8I8Halves);
         find_tile!($name, $lanes, $features, Kind::Integer(Dot::I16), $($vectors)*);
+        find_tile!($name, $lanes, $features, Kind::Integer(Dot::U8I8Halves), $($vectors)*);
         if matches!($isa, Isa::Avx2Vnni | Isa::Avx512Vnni) {
             find_tile!($name, $lanes, $vnni, Kind::Integer(Dot::U8I8), $($vectors)*);
             find_blocks!($name, $lanes, $vnni, U8I8);
