@@ -58,6 +58,19 @@ impl Builder {
         self.reshape(x, &(0..rank).map(size).collect::<Vec<_>>())
     }
 
+    /// `x` split into `parts`, put in `order`, and joined into `shape`.
+    pub fn rearrange(
+        &mut self,
+        x: Value,
+        parts: &[Dim],
+        order: &[usize],
+        shape: &[Dim],
+    ) -> Result<Value> {
+        let split = self.reshape(x, parts)?;
+        let moved = self.permute(split, order)?;
+        self.reshape(moved, shape)
+    }
+
     /// Axis `k` of the result is axis `order[k]` of `x`.
     pub fn permute(&mut self, x: Value, order: &[usize]) -> Result<Value> {
         self.push(Op::Permute(order.to_vec()), &[x])

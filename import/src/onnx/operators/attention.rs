@@ -7,7 +7,6 @@ use tensorkiln_ops::Builder;
 use super::indexing::{select, zeros};
 use super::iterate::{self, Pass};
 use super::quantize::repeat_each;
-use super::shape::rearrange;
 use super::slicing::equal_pieces;
 use super::{Operator, as_float, many, nested, one, widen, working_type};
 use crate::onnx::convert::Converter;
@@ -31,7 +30,7 @@ pub(super) fn split_heads(b: &mut Builder, x: Value, heads: usize) -> Result<Val
 
 pub(super) fn join_heads(b: &mut Builder, x: Value) -> Result<Value> {
     let parts @ [batch, heads, length, width] = &shape_of(b, x)?;
-    rearrange(b, x, parts, &[0, 2, 1, 3], &[batch.clone(), length.clone(), heads * width])
+    b.rearrange(x, parts, &[0, 2, 1, 3], &[batch.clone(), length.clone(), heads * width])
 }
 
 /// Keys or values with each head repeated for the query heads that share it.

@@ -6,7 +6,7 @@ use tensorkiln_ops::{Builder, Sliding};
 
 use super::indexing::zeros;
 use super::quantize::dequantized_conv;
-use super::shape::{per_channel, rearrange, spatial_shape};
+use super::shape::{per_channel, spatial_shape};
 use super::{Operator, many, one};
 use crate::onnx::formula::of;
 use crate::onnx::known;
@@ -108,62 +108,15 @@ fn conv_transpose(b: &mut Builder, node: &Node) -> Result<Value> {
         }
         axis.padding.1 = &axis.padding.1 - extra[at];
     }
-    let sums = by_phases(b, x, filter, &axes, node.count("group", Some(1))?)?;
+    let sums = b.conv_transpose_as(
+        x,
+        filter,
+        &axes,
+        node.count("group", Some(1))?,
+        accumulator(b.dtype(x)),
+    )?;
     let result = with_bias(b, sums, node.optional(2)?)?;
     b.cast(result, b.dtype(x))
-}
-
-/// A transposed convolution that multiplies no inserted zeros.
-///
-/// Output `j * stride + p` is the sum over `q` of `x[j - q] * filter[q * stride + p]`. So each
-/// phase `p` is an output channel of a plain convolution, and views interleave the phases.
-fn by_phases(
-    b: &mut Builder,
-    x: Value,
-    filter: Value,
-    axes: &[Sliding],
-    groups: usize,
-) -> Result<Value> {
-    let (rank, shape, sizes) = (axes.len(), b.shape(filter), spatial_shape(b, x)?);
-    let (each, outputs) = (shape[0].floor_div(groups), &shape[1] * groups);
-    let mut filter = b.coerce_axis(filter, 0, &(&each * groups))?;
-    let mut parts = vec![groups.into(), each.clone(), shape[1].clone()];
-    let (mut plain, mut crops, mut rounds) = (Vec::new(), Vec::new(), Vec::new());
-    for (at, axis) in axes.iter().enumerate() {
-        let (stride, (before, after)) = (axis.stride, &axis.padding);
-        let dilation = if stride == 1 { axis.dilation } else { 1 };
-        filter = b.dilate(filter, 2 + at, axis.dilation - dilation)?;
-        let taps = b.size(filter, 2 + at)?;
-        let count = taps.ceil_div(stride);
-        filter = b.pad(filter, 2 + at, &Dim::ZERO, &(&count * stride - taps), 0.0)?;
-        let length = (&sizes[at] - 1) * stride + span(&shape[2 + at], axis) - before - after;
-        let (first, end) = (before.floor_div(stride), (before + &length).ceil_div(stride));
-        let padding = ((&count - 1) * dilation - &first, end - &sizes[at]);
-        plain.push(Sliding { stride: 1, dilation, padding });
-        crops.push((before - first * stride, length));
-        parts.extend([count.clone(), stride.into()]);
-        rounds.push(count);
-    }
-    let phases: Vec<Dim> = axes.iter().map(|axis| axis.stride.into()).collect();
-    let order = [0, 2].into_iter().chain((0..rank).map(|at| 4 + 2 * at)).chain([1]);
-    let order: Vec<usize> = order.chain((0..rank).map(|at| 3 + 2 * at)).collect();
-    let joined = [vec![&outputs * Dim::product(&phases), each], rounds].concat();
-    let filter = rearrange(b, filter, &parts, &order, &joined)?;
-    let filter = (2..2 + rank).try_fold(filter, |filter, axis| b.flip(filter, axis))?;
-    let sums = b.conv_as(x, filter, &plain, groups, accumulator(b.dtype(x)))?;
-    let (leading, steps) = ([b.size(x, 0)?, outputs], spatial_shape(b, sums)?);
-    let order: Vec<usize> =
-        [0, 1].into_iter().chain((2..2 + rank).flat_map(|at| [at + rank, at])).collect();
-    let joined: Vec<Dim> =
-        steps.iter().zip(&phases).map(|(steps, phases)| steps * phases).collect();
-    let whole = rearrange(
-        b,
-        sums,
-        &[&leading[..], &phases, &steps].concat(),
-        &order,
-        &[&leading[..], &joined].concat(),
-    )?;
-    (2..).zip(crops).try_fold(whole, |x, (axis, (start, length))| b.narrow(x, axis, start, length))
 }
 
 fn causal(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {

@@ -5,7 +5,7 @@ use tensorkiln_ops::Builder;
 
 use super::conv::{span, stated_sliding, with_bias};
 use super::indexing::select;
-use super::shape::{rearrange, spatial_shape};
+use super::shape::spatial_shape;
 use super::{Operator, as_float, one, widen};
 use crate::onnx::formula::{Formula, of};
 use crate::onnx::known;
@@ -197,8 +197,7 @@ fn deform_conv(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let parts =
         [&leading[..], &[taps.clone(), area.clone(), channels.floor_div(offset_groups)]].concat();
     let depth = channels.floor_div(groups) * taps;
-    let columns = rearrange(
-        b,
+    let columns = b.rearrange(
         samples,
         &parts,
         &[0, 1, 4, 2, 3],

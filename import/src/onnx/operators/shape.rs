@@ -129,19 +129,6 @@ fn transpose(b: &mut Builder, node: &Node) -> Result<Value> {
     b.permute(x, &order)
 }
 
-/// `x` split into `parts`, put in `order`, and joined into `shape`.
-pub(super) fn rearrange(
-    b: &mut Builder,
-    x: Value,
-    parts: &[Dim],
-    order: &[usize],
-    shape: &[Dim],
-) -> Result<Value> {
-    let split = b.reshape(x, parts)?;
-    let moved = b.permute(split, order)?;
-    b.reshape(moved, shape)
-}
-
 fn depth_to_space(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, block) = (node.input(0)?, Dim::from(node.count("blocksize", None)?));
     let [n, depth, h, w] = shape_of(b, x)?;
@@ -151,7 +138,7 @@ fn depth_to_space(b: &mut Builder, node: &Node) -> Result<Value> {
         "DCR" => ([&n, &block, &block, &c, &h, &w], [0, 3, 4, 1, 5, 2]),
         _ => ([&n, &c, &block, &block, &h, &w], [0, 1, 4, 2, 5, 3]),
     };
-    rearrange(b, x, &parts.map(Dim::from), &order, &[n, c, h * &block, w * &block])
+    b.rearrange(x, &parts.map(Dim::from), &order, &[n, c, h * &block, w * &block])
 }
 
 fn space_to_depth(b: &mut Builder, node: &Node) -> Result<Value> {
@@ -164,7 +151,7 @@ fn space_to_depth(b: &mut Builder, node: &Node) -> Result<Value> {
         _ => [0, 1, 3, 5, 2, 4],
     };
     let parts = [&n, &c, &h, &block, &w, &block].map(Dim::from);
-    rearrange(b, x, &parts, &order, &[n, c * &block * &block, h, w])
+    b.rearrange(x, &parts, &order, &[n, c * &block * &block, h, w])
 }
 
 /// The sizes of `x` after its batch and its channels.
