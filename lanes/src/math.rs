@@ -3,7 +3,7 @@
 //! The polynomials are weighted minimax fits, with coefficients rounded one at a time. NaN,
 //! infinities, denormals and the sign of zero come out as they do from libm.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LN_2, LOG2_E, PI};
 
 use tensorkiln_ir::graph::Unary;
 
@@ -20,17 +20,28 @@ pub enum Math {
     Tanh,
     Sigmoid,
     Erf,
+    Sin,
+    Cos,
 }
 
 impl Math {
     /// Every function.
-    pub const ALL: [Self; 7] =
-        [Self::Exp, Self::Expm1, Self::Log, Self::Log1p, Self::Tanh, Self::Sigmoid, Self::Erf];
+    pub const ALL: [Self; 9] = [
+        Self::Exp,
+        Self::Expm1,
+        Self::Log,
+        Self::Log1p,
+        Self::Tanh,
+        Self::Sigmoid,
+        Self::Erf,
+        Self::Sin,
+        Self::Cos,
+    ];
 
     /// The primitive that it computes.
     pub const fn primitive(self) -> Unary {
         use Unary::*;
-        [Exp, Expm1, Log, Log1p, Tanh, Sigmoid, Erf][self as usize]
+        [Exp, Expm1, Log, Log1p, Tanh, Sigmoid, Erf, Sin, Cos][self as usize]
     }
 
     /// The vector form of a primitive, if it has one.
@@ -42,9 +53,15 @@ impl Math {
     pub const fn max_ulps(self) -> f64 {
         match self {
             Self::Exp | Self::Log => 2.0,
-            Self::Expm1 | Self::Log1p => 3.0,
+            Self::Expm1 | Self::Log1p | Self::Sin | Self::Cos => 3.0,
             Self::Tanh | Self::Sigmoid | Self::Erf => 4.0,
         }
+    }
+
+    /// For a periodic function, the magnitude up to which [`Math::apply`] holds, and then only with
+    /// fused multiply-add. Its caller turns to libm for the rest, so it has no wide routine.
+    pub const fn limit(self) -> Option<f32> {
+        if let Self::Sin | Self::Cos = self { Some(65536.0) } else { None }
     }
 
     /// The name of its wide routine, `void (float *values, int64_t count)`. That works in place,
@@ -64,6 +81,8 @@ impl Math {
             Self::Tanh => tanh(l, x),
             Self::Sigmoid => sigmoid(l, x),
             Self::Erf => erf(l, x),
+            Self::Sin => sin(l, x),
+            Self::Cos => cos(l, x),
         }
     }
 }
@@ -103,6 +122,10 @@ const ERFC_EXPONENT: [f32; 8] = [
     0.000_557_353_84,
     -0.000_059_753_846,
 ];
+/// `(sin r - r) / r^3` as a polynomial in `r^2`, for `|r|` a little past `pi / 2`.
+const SIN_TAIL: [f32; 4] = [-0.166_666_6, 0.008_333_065, -0.000_198_092_22, 2.604_533_6e-6];
+/// Pi as a sum, to 72 bits.
+const PI_PARTS: [f32; 3] = [PI, -8.742_278e-8, -3.430_249e-15];
 
 #[inline(always)]
 fn polynomial<L: Lanes, const N: usize>(l: &L, x: L::Vector, coefficients: [f32; N]) -> L::Vector {
@@ -215,4 +238,34 @@ fn log1p<L: Lanes>(l: &L, x: L::Vector) -> L::Vector {
     let lost = l.div(l.sub(x, l.sub(sum, l.float(1.0))), sum);
     let correction = l.select(l.equal(lost, lost), lost, l.float(0.0));
     with_sign_of(l, l.add(log(l, sum), correction), x)
+}
+
+/// `sin(x - turns * pi)`, negated where the lowest bit of `parity` is set.
+#[inline(always)]
+fn reduced_sin<L: Lanes>(l: &L, x: L::Vector, turns: L::Vector, parity: L::Vector) -> L::Vector {
+    let mut r = x;
+    for part in PI_PARTS {
+        r = l.mul_add(turns, l.float(-part), r);
+    }
+    let square = l.mul(r, r);
+    let sine = l.mul_add(l.mul(polynomial(l, square, SIN_TAIL), square), r, r);
+    // Rounding must not take it past 1, of which a caller may take an inverse or a root.
+    let sine = l.max(l.min(sine, l.float(1.0)), l.float(-1.0));
+    // Adding the sign bit flips it.
+    l.add_integers(sine, l.shift_left(parity, 31))
+}
+
+#[inline(always)]
+fn sin<L: Lanes>(l: &L, x: L::Vector) -> L::Vector {
+    let (magnitude, rounder) = (l.and(x, l.bits(!SIGN)), l.float(ROUNDER));
+    let biased = l.mul_add(magnitude, l.float(FRAC_1_PI), rounder);
+    let sine = reduced_sin(l, magnitude, l.sub(biased, rounder), biased);
+    l.add_integers(sine, l.and(x, l.bits(SIGN)))
+}
+
+#[inline(always)]
+fn cos<L: Lanes>(l: &L, x: L::Vector) -> L::Vector {
+    let (magnitude, rounder, half) = (l.and(x, l.bits(!SIGN)), l.float(ROUNDER), l.float(0.5));
+    let biased = l.add(l.mul_add(magnitude, l.float(FRAC_1_PI), half), rounder);
+    reduced_sin(l, magnitude, l.sub(l.sub(biased, rounder), half), biased)
 }

@@ -20,7 +20,8 @@ pub enum Kind {
     F16,
     /// As `F16`, for `bf16`.
     BF16,
-    /// Small integers, summed as `i32`.
+    /// Small integers, summed as `i32`. [`Dot::U8I8Halves`] is only for a B within
+    /// [`SMALL_WEIGHT`], and its halves are widened at each step.
     Integer(Dot),
     /// Quantized blocks, which have a tile of their own: see [`blocks`](crate::blocks).
     Blocks(Format),
@@ -28,12 +29,13 @@ pub enum Kind {
 
 impl Kind {
     /// The kind that reads operands of these types.
-    pub fn of(a: DType, b: DType) -> Option<Self> {
+    pub fn of(a: DType, b: DType, isa: Isa) -> Option<Self> {
         match (a, b) {
             (DType::F32, DType::F32) => Some(Self::Float),
             (DType::F32, DType::F16) => Some(Self::F16),
             (DType::F32, DType::BF16) => Some(Self::BF16),
             (DType::I16, DType::I16) => Some(Self::Integer(Dot::I16)),
+            (DType::U8, DType::I8) if has_only_halves(isa) => Some(Self::Integer(Dot::U8I8Halves)),
             (DType::U8, DType::I8) => Some(Self::Integer(Dot::U8I8)),
             (DType::I8, DType::I8) => Some(Self::Integer(Dot::I8)),
             _ => None,
@@ -66,7 +68,7 @@ impl Kind {
     pub const fn unroll(self, width: usize) -> usize {
         match (self, width) {
             // LLVM would regroup the additions of several words, and run out of registers.
-            (Self::Integer(Dot::I16), _) | (_, 33..) => 1,
+            (Self::Integer(Dot::I16 | Dot::U8I8Halves), _) | (_, 33..) => 1,
             (_, 17..) => 2,
             _ => 4,
         }
@@ -92,10 +94,22 @@ impl Kind {
     #[inline(always)]
     pub fn step<L: Lanes>(self, l: &L, sum: L::Vector, a: L::Vector, b: L::Vector) -> L::Vector {
         match self {
+            Self::Integer(dot @ Dot::U8I8Halves) => {
+                l.dot(Dot::I16, sum, l.dot(dot, l.bits(0), a, b), l.bits(0x0001_0001))
+            }
             Self::Integer(dot) => l.dot(dot, sum, a, b),
             _ => l.mul_add(a, b, sum),
         }
     }
+}
+
+/// Up to this magnitude, two weights times any two bytes cannot saturate an `i16`. Quantizers have
+/// an option for it, often called "reduce range".
+pub const SMALL_WEIGHT: i8 = 64;
+
+/// Whether the only instruction that multiplies bytes is the one that saturates.
+pub const fn has_only_halves(isa: Isa) -> bool {
+    matches!(isa, Isa::Sse42 | Isa::Avx2 | Isa::Avx512)
 }
 
 /// The most rows of a tile. Their pointers must fit the general registers.

@@ -98,7 +98,7 @@ impl Fuser<'_> {
         let graph = self.graph;
         let node = &graph[value];
         let (a, b, batch) = (node.operands[0], node.operands[1], index.len() - 2);
-        let kind = Kind::of(graph.dtype(a), graph.dtype(b)).unwrap_or(Kind::Float);
+        let kind = Kind::of(graph.dtype(a), graph.dtype(b), self.cpu.isa).unwrap_or(Kind::Float);
         let depth = kind.depth();
         let k = self.drafts[kernel].fresh(&graph.shape(a)[batch + 1].floor_div(depth));
         let part = self.drafts[kernel].fresh(&depth.into());

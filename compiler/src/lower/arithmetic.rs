@@ -1,8 +1,8 @@
 //! The elementwise primitives as kernel IR, with every corner case spelled out.
 
-use tensorkiln_ir::graph::{Binary, Compare, Unary};
+use tensorkiln_ir::graph::{Binary, Compare, Reduction, Unary};
 use tensorkiln_ir::kernel::{
-    BinaryOp, Builder, Callee, CompareOp, Conversion, Inst, Lane, UnaryOp, Var,
+    Access, BinaryOp, Builder, Callee, CompareOp, Conversion, Inst, Lane, Type, UnaryOp, Var,
 };
 use tensorkiln_ir::{DType, Isa, Op};
 use tensorkiln_lanes::math::Math;
@@ -77,12 +77,49 @@ impl Emitter<'_> {
         })
     }
 
+    /// `near`, but with libm's result in each lane where the magnitude of `x` is above `limit`.
+    fn libm_beyond(&mut self, limit: f32, name: &str, x: Var, near: Var) -> Var {
+        let ty = self.b.ty(x);
+        let is_beyond = |e: &mut Self, x: Var| {
+            let bits = e.b.convert(Conversion::Bits, x, Lane::I32);
+            let magnitudes = e.b.immediate(BinaryOp::And, bits, i32::MAX.into());
+            let largest = e.narrow(Reduction::Max, DType::I32, magnitudes, 1);
+            let limit = e.b.constant(Type::I32, limit.to_bits().into());
+            e.b.compare(CompareOp::Lt, limit, largest)
+        };
+        let any = is_beyond(self, x);
+        self.branch(any, |e, any| {
+            if !any {
+                return vec![near];
+            }
+            let [arguments, results] = [x, near].map(|vector| {
+                let slot = e.b.slot(4 * ty.lanes);
+                e.b.store(Access::at(slot, 0), vector);
+                slot
+            });
+            e.repeat(ty.lanes, |e, lane| {
+                let [from, to] =
+                    [arguments, results].map(|slot| Access::at(e.at(slot, &lane * 4), 0));
+                let x = e.b.load(Lane::F32.by(1), from);
+                let beyond = is_beyond(e, x);
+                e.when(beyond, |e| {
+                    let exact = e.libm(name, [x]);
+                    e.b.store(to, exact);
+                });
+            });
+            vec![e.b.load(ty, Access::at(results, 0))]
+        })[0]
+    }
+
     fn unary(&mut self, function: Unary, dtype: DType, x: Var) -> Var {
         let ty = self.b.ty(x);
         let (sign, zero) = (1 << (ty.lane.bits() - 1), self.b.constant(ty, 0));
-        if let Some(math) = math(&Op::Unary(function), dtype) {
+        let name = || format!("{function:?}").to_lowercase();
+        let usable = |math: &Math| math.limit().is_none() || self.target.cpu.isa.has_fma();
+        if let Some(math) = math(&Op::Unary(function), dtype).filter(usable) {
             let lanes = Inline::new(&mut self.b, self.target, ty.lanes);
-            return lanes.read(math.apply(&lanes, x), Lane::F32);
+            let near = lanes.read(math.apply(&lanes, x), Lane::F32);
+            return math.limit().map_or(near, |limit| self.libm_beyond(limit, &name(), x, near));
         }
         let rounding = |e: &mut Self, op, name| match e.target.cpu.isa {
             Isa::Sse2 => e.libm(name, [x]),
@@ -110,7 +147,7 @@ impl Emitter<'_> {
                     (self.b.select(below, small, one), self.b.add(one, small));
                 self.b.div(numerator, denominator)
             }
-            _ => self.libm(&format!("{function:?}").to_lowercase(), [x]),
+            _ => self.libm(&name(), [x]),
         };
         wrap(&mut self.b, result, dtype)
     }

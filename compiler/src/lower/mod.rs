@@ -11,6 +11,7 @@ mod evaluate;
 mod lanes;
 mod loops;
 mod product;
+mod row_block;
 mod sort;
 mod strips;
 mod sweep;

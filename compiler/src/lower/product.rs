@@ -11,16 +11,14 @@ use super::emitter::{Emitter, Range, Routine, fields};
 use super::sweep::is_multiple;
 use crate::fuse::expr::{Element, Expr, Memory, Stage};
 use crate::fuse::index::{estimate, flatten, runs, separate};
-use crate::fuse::kernel::{Loops, Product};
+use crate::fuse::kernel::Product;
 
 /// The most rows of a task. Each word of B that is fetched then serves this many.
 const BLOCK_ROWS: usize = 24 * MAX_ROWS;
-/// The most rows that pass through a row block at once.
-const ROW_BLOCK_ROWS: usize = 8 * MAX_ROWS;
 /// The most words of `k` in one call of the tile.
 const BLOCK_WORDS: usize = 384;
 /// The fewest and the most columns of a task.
-const GROUP_COLUMNS: [usize; 2] = [64, 256];
+pub const GROUP_COLUMNS: [usize; 2] = [64, 256];
 /// Groups shrink until there are this many tasks, so that threads can share them evenly.
 const ENOUGH_TASKS: f64 = 12.0;
 
@@ -32,7 +30,7 @@ pub fn even_blocks(rows: &Dim, most: usize) -> (Dim, Dim) {
 }
 
 /// The scratch of one product, and how its `k` is cut.
-struct Workspace<'a> {
+pub struct Workspace<'a> {
     product: &'a Product,
     /// The part of A's offset that depends on the batch and the row.
     row_offset: Dim,
@@ -43,8 +41,7 @@ struct Workspace<'a> {
     tap_table: Var,
     row_table: Var,
     /// The columns of a group.
-    columns: usize,
-    sums: Var,
+    pub columns: usize,
 }
 
 impl Workspace<'_> {
@@ -53,7 +50,7 @@ impl Workspace<'_> {
         self.product.kind.panel_word().1 * self.product.width
     }
 
-    fn panel_bytes(&self) -> Dim {
+    pub fn panel_bytes(&self) -> Dim {
         &self.product.k.extent * self.panel_row()
     }
 }
@@ -73,7 +70,9 @@ impl Emitter<'_> {
         {
             columns /= 2;
         }
-        let space = self.workspace(product, m.extent.minimum(BLOCK_ROWS), columns);
+        let most = m.extent.minimum(BLOCK_ROWS);
+        let space = self.workspace(product, &most, columns);
+        let sums = self.reserve(most * (4 * space.columns));
         let (block, group) = (self.fresh(blocks), self.fresh(n.extent.ceil_div(space.columns)));
         let (rows, columns) =
             (Range::block(m, &block, rows), Range::block(n, &group, space.columns));
@@ -85,78 +84,23 @@ impl Emitter<'_> {
                     panels,
                     Dim::from(&group) * (space.columns / product.width) * space.panel_bytes(),
                 );
-                e.multiply(&space, &rows, &columns, panels);
+                e.multiply(&space, &rows, &columns, panels, sums);
             });
         }
         let panels = self.reserve(space.panel_bytes() * (space.columns / product.width));
         self.tasks(&[batch, &[group, block]].concat(), |e, starts| {
             e.when(starts, |e| e.pack(product, &columns, panels));
             e.find_rows(&space, &rows);
-            e.multiply(&space, &rows, &columns, panels);
+            e.multiply(&space, &rows, &columns, panels, sums);
         })
     }
 
-    /// `passed` tells the tensors that exist only for the rows at hand.
-    pub fn row_block(
+    pub fn workspace<'p>(
         &mut self,
-        (first, loops, second): &(Product, Loops, Product),
-        passed: &dyn Fn(Memory) -> bool,
-    ) -> Dim {
-        let (batch, m, _) = first.axes();
-        let (size, blocks) = even_blocks(&m.extent, ROW_BLOCK_ROWS);
-        let most = m.extent.minimum(ROW_BLOCK_ROWS);
-        let batches = Dim::product(batch.iter().map(|index| &index.extent));
-        let (instance, block) = (self.fresh(batches), self.fresh(blocks));
-        let scores =
-            first.epilogue.elements().map(|element| element.memory).find(|&memory| passed(memory));
-        let between = [
-            (scores.unwrap_or(second.a.memory), &first.axes().2.extent),
-            (second.a.memory, &second.k.extent),
-        ];
-        let between = between.map(|(memory, length)| {
-            let dtype = self.memories[&memory].1;
-            (memory, self.reserve(&most * length * dtype.size()), length * dtype.size(), dtype)
-        });
-        self.reserve_locals(loops);
-        let parts = [first, second].map(|product| {
-            let space = self.workspace(product, most.clone(), GROUP_COLUMNS[1]);
-            let panels =
-                self.reserve(space.panel_bytes() * product.axes().2.extent.ceil_div(product.width));
-            (space, panels)
-        });
-        self.tasks(&[instance.clone(), block.clone()], |e, starts| {
-            let rows = Range::block(m, &block, &size);
-            let first_row = Dim::from(&instance) * &m.extent + &rows.start;
-            // Each tensor is placed so that the rows at hand fall in scratch.
-            for (memory, scratch, row_bytes, dtype) in &between {
-                let address = e.at(*scratch, -(&first_row * row_bytes));
-                e.memories.insert(*memory, (address, *dtype));
-            }
-            let run = |e: &mut Self, (space, panels): &(Workspace<'_>, Var)| {
-                let (product, (batch, m, n)) = (space.product, space.product.axes());
-                e.bind_digits(batch, &Dim::from(&instance));
-                e.when(starts, |e| e.pack(product, &Range::whole(n), *panels));
-                let (rows, group) =
-                    (Range::block(m, &block, &size), e.fresh(n.extent.ceil_div(space.columns)));
-                e.find_rows(space, &rows);
-                e.each(&Range::whole(&group), |e| {
-                    let panels = e.at(
-                        *panels,
-                        Dim::from(&group) * (space.columns / product.width) * space.panel_bytes(),
-                    );
-                    e.multiply(space, &rows, &Range::block(n, &group, space.columns), panels);
-                });
-            };
-            run(e, &parts[0]);
-            e.repeat(&rows.length, |e, row| {
-                e.bind_digits(&loops.rows, &(&first_row + row));
-                e.row(loops, &[]);
-            });
-            run(e, &parts[1]);
-        })
-    }
-
-    fn workspace<'p>(&mut self, product: &'p Product, rows: Dim, columns: usize) -> Workspace<'p> {
+        product: &'p Product,
+        rows: &Dim,
+        columns: usize,
+    ) -> Workspace<'p> {
         let (k, size) = (&product.k, self.memories[&product.a.memory].1.size());
         let (row_offset, along) =
             separate(&product.a.offset, k).expect("fusion checked the operand");
@@ -171,7 +115,7 @@ impl Emitter<'_> {
         let all = product.axes().2.extent.as_usize().unwrap_or(usize::MAX);
         let columns =
             (columns / product.width).min(all.div_ceil(product.width)).max(1) * product.width;
-        let (row_table, sums) = (self.reserve(&rows * 8), self.reserve(rows * (4 * columns)));
+        let row_table = self.reserve(rows * 8);
         Workspace {
             product,
             row_offset,
@@ -181,11 +125,10 @@ impl Emitter<'_> {
             tap_table,
             row_table,
             columns,
-            sums,
         }
     }
 
-    fn find_rows(&mut self, space: &Workspace<'_>, rows: &Range) {
+    pub fn find_rows(&mut self, space: &Workspace<'_>, rows: &Range) {
         self.each(rows, |e| {
             let start = e.address(&Element { offset: space.row_offset.clone(), ..space.product.a });
             let entry = e.at(space.row_table, rows.position() * 8);
@@ -194,7 +137,7 @@ impl Emitter<'_> {
     }
 
     /// Copies `columns` of B, which start at a panel's edge, into panels.
-    fn pack(&mut self, product: &Product, columns: &Range, panels: Var) {
+    pub fn pack(&mut self, product: &Product, columns: &Range, panels: Var) {
         let (k, width) = (&product.k, product.width);
         let (panel, memory) =
             (self.fresh(columns.length.ceil_div(width)), self.staging(panels, DType::F32));
@@ -218,20 +161,38 @@ impl Emitter<'_> {
         });
     }
 
-    /// The sums of `rows` by `columns`, and their epilogue.
-    fn multiply(&mut self, space: &Workspace<'_>, rows: &Range, columns: &Range, panels: Var) {
+    /// The sums of `rows` by `columns`, in the scratch at `sums`, and their epilogue.
+    pub fn multiply(
+        &mut self,
+        space: &Workspace<'_>,
+        rows: &Range,
+        columns: &Range,
+        panels: Var,
+        sums: Var,
+    ) {
+        let product = space.product;
+        if let Some((output, stride)) = direct_output(product) {
+            let corner =
+                output.offset.with(&rows.index, &rows.start).with(&columns.index, &columns.start);
+            let corner = self.address(&Element { offset: corner, ..output });
+            return self.sum(space, rows, columns, panels, (corner, stride * 4));
+        }
+        self.sum(space, rows, columns, panels, (sums, Dim::from(4 * space.columns)));
+        let dtype = if let Kind::Integer(_) = product.kind { DType::I32 } else { DType::F32 };
+        let ranges = [rows.clone(), columns.clone()];
+        self.epilogue(&product.epilogue, (sums, dtype), &ranges, &[space.columns.into()]);
+    }
+
+    /// Writes the sums of `rows` by whole panels from `sums` on, with rows `stride` bytes apart.
+    pub fn sum(
+        &mut self,
+        space: &Workspace<'_>,
+        rows: &Range,
+        columns: &Range,
+        panels: Var,
+        (sums, stride): (Var, Dim),
+    ) {
         let (product, width) = (space.product, space.product.width);
-        let direct = direct_output(product);
-        let (sums, stride) = match &direct {
-            Some((output, stride)) => {
-                let corner = output
-                    .offset
-                    .with(&rows.index, &rows.start)
-                    .with(&columns.index, &columns.start);
-                (self.address(&Element { offset: corner, ..*output }), stride * 4)
-            }
-            None => (space.sums, Dim::from(4 * space.columns)),
-        };
         // A block of k is either some whole taps, or a part of one.
         let (taps, run) = (&space.taps, &space.run);
         let (block, first_tap, tap_count, start, words);
@@ -277,15 +238,6 @@ impl Emitter<'_> {
                 &arguments,
             );
         });
-        if direct.is_none() {
-            let dtype = if let Kind::Integer(_) = product.kind { DType::I32 } else { DType::F32 };
-            self.epilogue(
-                &product.epilogue,
-                (sums, dtype),
-                &[rows.clone(), columns.clone()],
-                &[space.columns.into()],
-            );
-        }
     }
 
     /// Runs `stage` over `ranges` of a block of sums, whose axes after the first have `sizes`.
@@ -302,11 +254,17 @@ impl Emitter<'_> {
     }
 }
 
+/// Where the epilogue stores the sums, if that is all that it does.
+pub fn plain_output(product: &Product) -> Option<&Element> {
+    match &product.epilogue.exprs[..] {
+        [(Expr::Load(_), _), (Expr::Keep(output, _), _)] => Some(output),
+        _ => None,
+    }
+}
+
 /// If the epilogue only stores whole panels in rows, where to and how far apart: the tile can do it.
 pub fn direct_output(product: &Product) -> Option<(Element, Dim)> {
-    let [(Expr::Load(_), _), (Expr::Keep(output, _), _)] = &product.epilogue.exprs[..] else {
-        return None;
-    };
+    let output = plain_output(product)?;
     let (_, m, n) = product.axes();
     let (rest, across) = output.offset.linear_in(n)?;
     let whole = across == 1 && is_multiple(&n.extent, product.width);

@@ -27,7 +27,7 @@ type Pass = Vec<(Id, Option<Math>)>;
 
 fn function_of(stage: &Stage, id: Id) -> Option<Math> {
     match stage.expr(id) {
-        Expr::Apply(op, _) => math(op, stage.dtype(id)),
+        Expr::Apply(op, _) => math(op, stage.dtype(id)).filter(|math| math.limit().is_none()),
         _ => None,
     }
 }

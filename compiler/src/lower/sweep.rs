@@ -227,7 +227,13 @@ impl Emitter<'_> {
     }
 
     /// Combines the lanes of `value` pairwise until `width` are left.
-    fn narrow(&mut self, reduction: Reduction, dtype: DType, mut value: Var, width: usize) -> Var {
+    pub fn narrow(
+        &mut self,
+        reduction: Reduction,
+        dtype: DType,
+        mut value: Var,
+        width: usize,
+    ) -> Var {
         let mut live = self.b.ty(value).lanes;
         while live > width {
             live /= 2;

@@ -79,8 +79,8 @@ fn as_product(
         x = new.pad_with_zeros(x, axis + 1, before.clone(), after.clone())?;
     }
     // An integer tile reads whole words. Converting here spares a copy of every window.
-    let types = (new.graph.dtype(x), new.graph.dtype(filter), conv.accumulator);
-    if let Some(words) = pack::integer_words(cpu, types).filter(|_| pack::is_tiled(&outputs)) {
+    let words = pack::integer_words(&new.graph, cpu, [x, filter], conv.accumulator);
+    if let Some(words) = words.filter(|_| pack::is_tiled(&outputs)) {
         let missing = channels.round_up(words.depth()) - &channels;
         x = new.pad_with_zeros(x, spatial + 2, Dim::ZERO, missing.clone())?;
         filter = new.pad_with_zeros(filter, 1, Dim::ZERO, missing.clone())?;

@@ -5,8 +5,8 @@
 
 use tensorkiln_ir::graph::{Binary, Reduction, Tiled};
 use tensorkiln_ir::kernel::Dot;
-use tensorkiln_ir::{Cpu, DType, Dim, Graph, Isa, Op, Result, Value};
-use tensorkiln_lanes::tile::{Kind, max_vectors};
+use tensorkiln_ir::{Array, Cpu, DType, Dim, Graph, Isa, Op, Result, Value};
+use tensorkiln_lanes::tile::{Kind, SMALL_WEIGHT, has_only_halves, max_vectors};
 
 use super::rewriter::{Rewriter, rewrite};
 
@@ -26,14 +26,38 @@ pub fn is_tiled(columns: &Dim) -> bool {
     columns.as_usize().is_some_and(|columns| columns >= 4)
 }
 
-/// The tile that multiplies integers of these types (left, right, sum) exactly and soonest.
-pub fn integer_words(cpu: &Cpu, (a, b, accumulator): (DType, DType, DType)) -> Option<Kind> {
+/// Whether `value` only rearranges constant `i8` that are all within [`SMALL_WEIGHT`], and zeros.
+fn is_small(graph: &Graph, mut value: Value) -> bool {
+    let within = |array: &Array| {
+        // By chunks, so that the test is vectorized and still ends early.
+        let small = |&byte: &u8| (byte as i8).unsigned_abs() <= SMALL_WEIGHT.unsigned_abs();
+        array.bytes().chunks(4096).all(|chunk| chunk.iter().fold(true, |all, x| all & small(x)))
+    };
+    loop {
+        match (&graph[value].op, &graph[value].operands[..]) {
+            (Op::Constant(array), _) => return within(array),
+            (Op::Pad { .. }, &[x, fill]) if graph.constant(fill).is_some_and(within) => value = x,
+            (op, &[x]) if op.is_view() => value = x,
+            _ => return false,
+        }
+    }
+}
+
+/// The tile that multiplies these integers (left, right) exactly and soonest.
+pub fn integer_words(
+    graph: &Graph,
+    cpu: &Cpu,
+    operands: [Value; 2],
+    accumulator: DType,
+) -> Option<Kind> {
+    let [a, b] = operands.map(|operand| graph.dtype(operand));
     let small = |dtype| matches!(dtype, DType::I8 | DType::U8 | DType::I16);
     let bytes = a.size() == 1 && b == DType::I8;
     (accumulator == DType::I32 && small(a) && small(b)).then_some(Kind::Integer(match cpu.isa {
         Isa::Avx2Vnni | Isa::Avx512Vnni if bytes => Dot::U8I8,
         Isa::NeonDot if bytes => Dot::I8,
-        // AVX2's byte multiply-add saturates, so bytes are widened there.
+        isa if bytes && has_only_halves(isa) && is_small(graph, operands[1]) => Dot::U8I8Halves,
+        // That instruction would saturate, so bytes are widened.
         _ => Dot::I16,
     }))
 }
@@ -43,17 +67,17 @@ pub fn pack_weights(graph: &Graph, cpu: &Cpu) -> Result<Graph> {
         let (&Op::MatMul { accumulator }, &[a, b]) = (&graph[old].op, operands) else {
             return Ok(None);
         };
-        let types = (new.graph.dtype(a), new.graph.dtype(b), accumulator);
         // A product of constants is left to its recipe.
         let tiled = graph.shape(old).last().is_some_and(is_tiled)
             && !(new.is_constant(a) && new.is_constant(b));
-        match integer_words(cpu, types) {
+        match integer_words(&new.graph, cpu, [a, b], accumulator) {
             Some(kind) if tiled => integer_product(new, cpu, kind, a, b).map(Some),
             _ if accumulator == DType::F32 => {
                 let a = new.cast(a, accumulator)?;
                 if tiled && new.is_constant(b) {
                     // 16-bit weights keep their size, and the tile widens them.
-                    let b = if types.1.is_half() { b } else { new.cast(b, accumulator)? };
+                    let b =
+                        if new.graph.dtype(b).is_half() { b } else { new.cast(b, accumulator)? };
                     return product(new, cpu, Kind::Float, a, b, accumulator).map(Some);
                 }
                 let b = new.cast(b, accumulator)?;
@@ -66,7 +90,7 @@ pub fn pack_weights(graph: &Graph, cpu: &Cpu) -> Result<Graph> {
 
 fn integer_product(new: &mut Rewriter, cpu: &Cpu, kind: Kind, a: Value, b: Value) -> Result<Value> {
     let (left, right) = match kind {
-        Kind::Integer(Dot::U8I8) => (DType::U8, DType::I8),
+        Kind::Integer(Dot::U8I8 | Dot::U8I8Halves) => (DType::U8, DType::I8),
         Kind::Integer(Dot::I8) => (DType::I8, DType::I8),
         _ => (DType::I16, DType::I16),
     };

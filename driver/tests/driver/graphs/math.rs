@@ -13,7 +13,9 @@ fn arguments() -> Vec<f32> {
     let near = (-60_000..60_000).flat_map(|k| [k as f32 * 7.3e-5, k as f32 * 1.79e-3]);
     let special =
         [0.0, 1.0, f32::INFINITY, f32::MAX, f32::MIN_POSITIVE, 1e-45, 88.72, 88.73, 103.9];
-    everywhere.chain(near).chain(special.into_iter().flat_map(|x| [x, -x])).collect()
+    // Where the periodic functions cancel most.
+    let roots = (1..50_000).map(|k| (f64::from(k) * std::f64::consts::FRAC_PI_2) as f32);
+    everywhere.chain(near).chain(roots).chain(special.into_iter().flat_map(|x| [x, -x])).collect()
 }
 
 fn ulps(got: f32, exact: f64) -> f64 {

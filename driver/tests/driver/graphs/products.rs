@@ -1,6 +1,6 @@
 //! Contractions, at sizes around the tile, the panel and each kind of block.
 
-use tensorkiln_ir::{DType, Dim, Result, Value};
+use tensorkiln_ir::{Array, DType, Dim, Result, Scalar, Value};
 use tensorkiln_ops::Sliding;
 
 use super::Case;
@@ -58,6 +58,21 @@ fn bytes_multiply_exactly() {
                 c.input(right, &[k, n], 0)?,
             );
             Ok(vec![c.b.matmul_as(x, weights, DType::I32)?, c.b.matmul_as(x, given, DType::I32)?])
+        });
+    }
+}
+
+/// Weights within 64 take an instruction that saturates just beyond that.
+#[test]
+fn the_largest_bytes_multiply_exactly_by_small_weights() {
+    for (weight, left) in [(64, DType::U8), (-64, DType::I8), (65, DType::U8), (-65, DType::U8)] {
+        check(|c| {
+            let x = c.given(Array::from_fn(left, vec![7, 37], |_| Scalar::highest(left)), 1)?;
+            let some = |at: usize| if at % 7 == 3 { at as i64 % 11 } else { weight };
+            let weights =
+                Array::from_fn(DType::I8, vec![37, 70], |at| Scalar::from_i64(DType::I8, some(at)));
+            let weights = c.b.constant(weights)?;
+            Ok(vec![c.b.matmul_as(x, weights, DType::I32)?])
         });
     }
 }
