@@ -6,15 +6,16 @@
 
 mod arithmetic;
 mod movement;
+mod opaque;
 mod sizes;
 mod steps;
 mod values;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tensorkiln_driver::{Backend, Options, compile};
-use tensorkiln_ir::graph::{State, Unary, interpret};
-use tensorkiln_ir::{Array, DType, Graph, Isa, Result, Scalar, Symbol};
+use tensorkiln_driver::{Backend, Options, load};
+use tensorkiln_ir::graph::{State, Unary, interpret_with};
+use tensorkiln_ir::{Array, Cpu, DType, Graph, Isa, Result, Scalar, Symbol, Target};
 use tensorkiln_ops::Builder;
 use tensorkiln_runtime::{Buffer, CallOptions, Executable, Input, host_supports};
 use values::{Class, Dice, Known, Maker, epsilon};
@@ -40,11 +41,14 @@ struct Case {
     inputs: Vec<Array>,
     classes: Vec<Class>,
     options: Options,
+    target: Target,
 }
 
 fn options(dice: &mut Dice) -> Options {
     let isas: Vec<Isa> = Isa::ALL.into_iter().filter(|&isa| host_supports(isa)).collect();
-    let (backend, isa) = (dice.pick(&[Backend::Cranelift, Backend::Llvm]), dice.pick(&isas));
+    // LLVM takes eight times as long, and most of what can go wrong comes before either.
+    let backend = if dice.one_in(4) { Backend::Llvm } else { Backend::Cranelift };
+    let isa = dice.pick(&isas);
     let mut options = Options {
         backend: if backend.check_available().is_ok() { backend } else { Backend::Cranelift },
         max_isa: dice.one_in(2).then_some(isa),
@@ -55,6 +59,24 @@ fn options(dice: &mut Dice) -> Options {
     // Without fences, temporaries share the arena, whose plan is under test too.
     (options.settings.threads, options.settings.fenced) = (1 + dice.below(2), !dice.one_in(3));
     options
+}
+
+/// Mostly that of `options`. Any kernel IR runs here, so now and then it is another processor's.
+fn target(dice: &mut Dice, options: &Options) -> Target {
+    let own = options.target().unwrap();
+    if !own.cpu.isa.has_fma() || !dice.one_in(3) {
+        return own;
+    }
+    let cpu = Cpu::typical(dice.pick(&Isa::ALL));
+    if dice.one_in(2) { Target::full(cpu) } else { Target::narrow(cpu, false) }
+}
+
+fn compile(Case { graph, options, target, .. }: &Case) -> Result<Executable> {
+    let (strict, fenced) = (options.strict, options.settings.fenced);
+    let choices = tensorkiln_compiler::Options { strict, fenced, ..Default::default() };
+    let program = tensorkiln_compiler::compile(graph, target, &choices)?;
+    program.verify()?;
+    load(program, options)
 }
 
 fn case(setup: u64, steps: &[u64]) -> Case {
@@ -96,12 +118,16 @@ fn case(setup: u64, steps: &[u64]) -> Case {
         graph,
         inputs: maker.inputs,
         classes: outputs.iter().map(|output| output.class).collect(),
+        target: target(dice, &options),
         options,
     }
 }
 
 fn run(executable: &Executable, inputs: &[Array]) -> Result<Vec<Array>> {
-    let Some(state) = executable.signature().states.first() else { return executable.call(inputs) };
+    let options = CallOptions { host: Some(&opaque::reverse_bytes), ..CallOptions::default() };
+    let Some(state) = executable.signature().states.first() else {
+        return executable.prepare(inputs.iter().map(Input::from))?.run(options);
+    };
     let before = &inputs[state.input];
     let mut memory = Buffer::fenced(before.bytes().len())?;
     memory.copy_from_slice(before.bytes());
@@ -109,7 +135,7 @@ fn run(executable: &Executable, inputs: &[Array]) -> Result<Vec<Array>> {
     views[state.input] = Input::in_place(before.dtype(), before.shape());
     let mut buffers: Vec<_> = executable.signature().outputs.iter().map(|_| None).collect();
     buffers[state.output] = Some(&mut *memory);
-    let mut outputs = executable.prepare(views)?.run_with(buffers, CallOptions::default())?;
+    let mut outputs = executable.prepare(views)?.run_with(buffers, options)?;
     let after = Array::new(
         before.dtype(),
         before.shape().to_vec(),
@@ -146,10 +172,11 @@ fn difference(got: &Array, wanted: &Array, class: Class) -> Option<String> {
 }
 
 /// What is wrong with the compiled graph, if anything.
-fn disagreement(Case { graph, inputs, classes, options }: &Case) -> Option<String> {
+fn disagreement(case @ Case { graph, inputs, classes, .. }: &Case) -> Option<String> {
     graph.verify().unwrap();
-    let wanted = interpret(graph, inputs);
-    let got = compile(graph, options).and_then(|compiled| run(&compiled, inputs));
+    let wanted = interpret_with(graph, inputs, &mut opaque::reverse_arrays);
+    // The second call finds the memory that the first one left.
+    let got = compile(case).and_then(|compiled| run(&compiled, inputs).and(run(&compiled, inputs)));
     match (got, wanted) {
         (Ok(got), Ok(wanted)) => (got.iter().zip(&wanted).zip(classes).enumerate()).find_map(
             |(at, ((got, wanted), &class))| {
@@ -163,12 +190,12 @@ fn disagreement(Case { graph, inputs, classes, options }: &Case) -> Option<Strin
     }
 }
 
-fn describe(Case { graph, inputs, options, .. }: &Case) -> String {
+fn describe(Case { graph, inputs, options, target, .. }: &Case) -> String {
     let shapes: Vec<_> = inputs.iter().map(Array::shape).collect();
     let Options { backend, max_isa, strict, wide_routines, settings, .. } = options;
     let (threads, fenced, states) = (settings.threads, settings.fenced, &graph.states);
     format!(
-        "{backend:?} {max_isa:?} strict {strict} wide {wide_routines} threads {threads} fenced {fenced}\n{shapes:?} {states:?}\n{graph}"
+        "{backend:?} {max_isa:?} strict {strict} wide {wide_routines} threads {threads} fenced {fenced}\n{target:?}\n{shapes:?} {states:?}\n{graph}"
     )
 }
 

@@ -7,7 +7,7 @@ use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
 type Step = fn(&mut Maker, &mut Dice, Known) -> Result<Known>;
 
 /// Each kind of step, and how often it is chosen.
-const STEPS: [(Step, usize); 30] = [
+const STEPS: [(Step, usize); 33] = [
     (Maker::unary, 3),
     (Maker::smooth, 2),
     (Maker::math, 1),
@@ -38,6 +38,9 @@ const STEPS: [(Step, usize); 30] = [
     (Maker::positions, 1),
     (Maker::compress, 1),
     (Maker::control, 3),
+    (Maker::dequantize, 1),
+    (Maker::block_product, 1),
+    (Maker::host_call, 1),
 ];
 /// A step that does not suit the values at hand is drawn again, up to this often.
 const TRIES: usize = 6;

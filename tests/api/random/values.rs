@@ -231,9 +231,11 @@ impl Maker {
             return skip();
         }
         let (whole, uniform) = (whole && ty.dtype.is_float(), dice.one_in(12).then(|| dice.bits()));
+        // Small weights have a tile of their own.
+        let small = whole || (ty.dtype == DType::I8 && dice.one_in(2));
         let array = Array::from_fn(ty.dtype, shape, |_| {
             let dice = &mut Dice(uniform.unwrap_or_else(|| dice.bits()));
-            if whole {
+            if small {
                 Scalar::from_i64(ty.dtype, dice.below(7) as i64 - 3)
             } else {
                 dice.wild(ty.dtype)
