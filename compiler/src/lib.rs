@@ -35,7 +35,7 @@ pub fn compile(graph: &Graph, target: &Target, options: &Options) -> Result<Prog
 pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
     // Whether rounding may change was settled by the passes that wrote the recipe.
     let options = Options { strict: true, ..Options::default() };
-    let graph = passes::isolate(&passes::split_long_nodes(graph)?)?;
+    let graph = passes::isolate(&*passes::split_long_nodes(graph)?)?;
     let program = schedule::schedule(&graph, target, &options, false)?;
     Ok(entry::add_entry(schedule::plan_arena(program), &options))
 }
@@ -43,15 +43,16 @@ pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
 /// The passes from graph to graph. They see only the processor, so that every back end gets the
 /// same weights.
 fn optimize(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
-    let graph = passes::expand_blocks(graph, cpu)?;
-    // Early, while each rounding of the graph's own is still a node of its own.
-    let graph = passes::widen_halves(&graph, strict)?;
-    let graph = passes::simplify(&graph, strict)?;
+    let mut graph = {
+        let expanded = passes::expand_blocks(graph, cpu)?;
+        // Early, while each rounding of the graph's own is still a node of its own.
+        let widened = passes::widen_halves(&expanded, strict)?;
+        passes::simplify(&widened, strict)?
+    };
     // Before fusion, so that the permutations it inserts are absorbed.
-    let graph = passes::choose_layouts(&graph, cpu, strict)?;
-    let graph = passes::pack_weights(&graph, cpu)?;
-    let graph = passes::split_long_nodes(&graph)?;
-    passes::isolate(&graph)
+    graph = passes::choose_layouts(&graph, cpu, strict)?;
+    graph = passes::pack_weights(&graph, cpu)?;
+    passes::isolate(&*passes::split_long_nodes(&graph)?)
 }
 
 /// The graph after the passes that rewrite it, and the text of the kernels that it is fused into.

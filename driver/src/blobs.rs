@@ -16,6 +16,10 @@ use crate::{Backend, verified};
 
 /// A source up to this size is known by its contents, since the compiler may fold it anew.
 const COPIED_BYTES: usize = 64 << 10;
+/// A blob up to this size is made by one thread, beside the others.
+const SHARED_OUT_BYTES: usize = 8 << 20;
+/// A recipe keeps an arena up to this size for the next weight of its shape.
+const KEPT_ARENA_BYTES: usize = 2 << 20;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Source {
@@ -107,9 +111,10 @@ impl<'a> Blobs<'a> {
         Ok(Self { table, missing, recipes, memory: Buffer::zeroed(end)?, max_isa })
     }
 
-    /// The work that makes the missing blobs. The largest come first, so that their sources are
-    /// resident while little else is.
-    pub(crate) fn jobs(&mut self) -> Vec<Job<'_>> {
+    /// The work that makes the missing blobs, largest first, so that their sources are resident
+    /// while little else is. One that would outlast the others is made now, on all `threads`.
+    pub(crate) fn jobs(&mut self, threads: usize) -> Result<Vec<Job<'_>>> {
+        let outsize = (self.memory.len() / (4 * threads.max(1))).max(SHARED_OUT_BYTES);
         let (mut rest, max_isa) = (&mut *self.memory, self.max_isa);
         let jobs = self.missing.iter().map(|blob| -> (usize, Job) {
             let (output, after) =
@@ -117,20 +122,25 @@ impl<'a> Blobs<'a> {
             rest = after;
             let recipe = &self.recipes[blob.recipe];
             let job = Box::new(move || {
-                let recipe = recipe.get_or_init(|| compile_recipe(&blob.key.0, max_isa));
+                let recipe = recipe.get_or_init(|| compile_recipe(&blob.key.0, max_isa, threads));
                 let call = recipe
                     .as_ref()
                     .map_err(Error::clone)?
                     .prepare(blob.sources.iter().map(Input::from));
                 call?.run_into([&mut output[..blob.bytes]], CallOptions::default())?;
-                blob.sources.iter().for_each(|source| source.bytes().release_pages());
+                // A small source's pages are mostly those of others, which may be in use.
+                let large =
+                    blob.sources.iter().map(Array::bytes).filter(|it| it.len() > COPIED_BYTES);
+                large.for_each(Bytes::release_pages);
                 Ok(())
             });
             (blob.bytes, job)
         });
         let mut jobs: Vec<_> = jobs.collect();
         jobs.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
-        jobs.into_iter().map(|(_, job)| job).collect()
+        let later = jobs.split_off(jobs.partition_point(|&(bytes, _)| bytes > outsize));
+        jobs.into_iter().try_for_each(|(_, job)| job())?;
+        Ok(later.into_iter().map(|(_, job)| job).collect())
     }
 
     /// The blob table's contents, once every job has succeeded.
@@ -159,12 +169,17 @@ impl<'a> Blobs<'a> {
     }
 }
 
-fn compile_recipe(graph: &Graph, max_isa: Option<Isa>) -> Result<Executable> {
+fn compile_recipe(graph: &Graph, max_isa: Option<Isa>, threads: usize) -> Result<Executable> {
     let target = Target::narrow(host_cpu(max_isa)?, tensorkiln_runtime::wide::OPTIMIZED);
     let program = verified(tensorkiln_compiler::compile_recipe(graph, &target)?)?;
     let code = generate(&program.module, target.cpu.isa, Backend::Cranelift)?;
     let mut blobs = Blobs::plan(&program.blobs, max_isa)?;
-    blobs.jobs().into_iter().try_for_each(|job| job())?;
+    blobs.jobs(1)?.into_iter().try_for_each(|job| job())?;
     let blobs = blobs.finish();
-    Executable::new(program, code, blobs, Settings { threads: 1, ..Settings::default() })
+    Executable::new(
+        program,
+        code,
+        blobs,
+        Settings { threads, keep_arena_bytes: KEPT_ARENA_BYTES, ..Settings::default() },
+    )
 }

@@ -35,9 +35,16 @@ pub(crate) fn load_on(
     crate::aot::write_header(&mut program);
     let (isa, cache) = (options.target()?.cpu.isa, options.cache.as_ref());
     let mut blobs = Blobs::plan(&program.blobs, options.max_isa)?;
-    let code =
-        generate_beside(blobs.jobs(), &program.module, isa, options.backend, cache, threads)?;
+    let code = generate_beside(
+        blobs.jobs(threads)?,
+        &program.module,
+        isa,
+        options.backend,
+        cache,
+        threads,
+    )?;
     let blobs = blobs.finish();
+    program.module = Module::default();
     Executable::new(program, code, blobs, options.settings)
 }
 

@@ -81,7 +81,7 @@ impl Bytes {
         if let Some(map) = (&*self.owner as &dyn Any).downcast_ref::<Mmap>() {
             let advice = memmap2::UncheckedAdvice::DontNeed;
             // One read may have mapped a whole huge page, neighbours included.
-            let step = if self.len() >= 64 << 10 { 2 << 20 } else { 1 };
+            let step = 2 << 20;
             let start = self.range.start / step * step;
             let end = self.range.end.next_multiple_of(step).min(map.len());
             // SAFETY: the map is a read-only view of a file, so no contents are lost.

@@ -221,19 +221,18 @@ impl Fuser<'_> {
             fuser.element(site.kernel, value, Role::Write, index)
         };
         self.note_origin(site.kernel, value);
+        self.need_buffers(value);
         let root = match &node.op {
             Op::Contiguous => Expr::Keep(
                 stored(self, &at.index),
                 self.read(node.operands[0], at.index.clone(), &at),
             ),
             Op::UpdateSlice(starts) => {
-                self.need(node.operands[0], value.position());
                 let index: Vec<Dim> =
                     at.index.iter().zip(starts).map(|(at, start)| at + start).collect();
                 Expr::Keep(stored(self, &index), self.read(node.operands[1], at.index.clone(), &at))
             }
             Op::Scatter(reduction) => {
-                self.need(node.operands[0], value.position());
                 self.drafts[site.kernel].ordered = true;
                 let nested = Use { nested: true, ..at.clone() };
                 self.look_up(value, value, &node.operands[2..], &at, |fuser, index| {

@@ -86,7 +86,7 @@ pub fn fuse(graph: &Graph, cpu: &Cpu, precomputed: &[bool]) -> Vec<Kernel> {
         let node = &graph[value];
         match &node.op {
             Op::If { .. } | Op::While(_) | Op::Call(_) | Op::DefineSize(_) => {
-                node.operands.iter().for_each(|&operand| fuser.need(operand, value.position()));
+                fuser.need_buffers(value);
                 fuser.load(value, &uses);
             }
             Op::Input(..) | Op::Result(_) => fuser.load(value, &uses),
@@ -112,6 +112,13 @@ impl Fuser<'_> {
     fn need(&mut self, value: Value, position: usize) {
         let at = &mut self.needed_at[before_reshapes(self.graph, value).position()];
         *at = Some(at.map_or(position, |earlier| earlier.min(position)));
+    }
+
+    fn need_buffers(&mut self, value: Value) {
+        let node = &self.graph[value];
+        for &operand in node.op.buffer_operands(&node.operands) {
+            self.need(operand, value.position());
+        }
     }
 
     fn set(&mut self, site: Site, hole: Id, expr: Expr) {

@@ -12,10 +12,10 @@ use tensorkiln_ir::graph::{Binary, Reduction, Tiled, Unary};
 use tensorkiln_ir::{Cpu, DType, Dim, Encoding, Graph, Op, Result, Scalar, Value};
 use tensorkiln_lanes::blocks::{Format, PANELS, record};
 
-use super::rewriter::{Rewriter, rewrite};
+use super::rewriter::{Rewriter, has_node, rewrite};
 
 pub fn expand_blocks<'a>(graph: &'a Graph, cpu: &Cpu) -> Result<Cow<'a, Graph>> {
-    if !has_blocks(graph) {
+    if !has_node(graph, &|_, node| matches!(node.op, Op::Quantize | Op::Dequantize(_))) {
         return Ok(Cow::Borrowed(graph));
     }
     // For each old node of the two kinds, its new operand.
@@ -44,13 +44,6 @@ pub fn expand_blocks<'a>(graph: &'a Graph, cpu: &Cpu) -> Result<Cow<'a, Graph>> 
         },
     });
     expanded.map(Cow::Owned)
-}
-
-fn has_blocks(graph: &Graph) -> bool {
-    graph.nodes().iter().any(|node| {
-        matches!(node.op, Op::Quantize | Op::Dequantize(_))
-            || node.op.bodies().iter().any(|body| has_blocks(body))
-    })
 }
 
 /// The two nodes, if `value` is quantized rows times the transpose of a dequantized matrix.

@@ -6,48 +6,36 @@
 use tensorkiln_ir::graph::{Binary, Compare};
 use tensorkiln_ir::{DType, Graph, Op, Result, Scalar, Value};
 
-use super::rewriter::{Rewriter, rewrite};
+use super::rewriter::{Rewriter, rewrite, with_bodies};
 
 pub fn isolate(graph: &Graph) -> Result<Graph> {
-    let mut keyed = rewrite(graph, &|body| Ok(body.clone()), &mut |new, old, operands| {
-        let Op::ArgSort { descending } = graph[old].op else { return Ok(None) };
-        let keys = sort_keys(new, operands[0], descending)?;
-        new.emit(Op::ArgSort { descending: false }, &[keys]).map(Some)
-    })?;
-    let constant = crate::weights::constants(&keyed);
-    let mut buffered = vec![false; constant.len()];
-    for node in keyed.nodes() {
-        let operands = match node.op {
-            Op::If { .. } | Op::While(_) | Op::Call(_) | Op::DefineSize(_) => &node.operands[..],
-            Op::UpdateSlice(_) | Op::Scatter(_) => &node.operands[..1],
-            _ => &[],
-        };
-        operands.iter().for_each(|operand| buffered[operand.position()] = true);
-    }
-    for position in 0..keyed.outputs.len() {
-        let value = keyed.outputs[position].value;
-        if constant[value.position()] {
-            let origin = keyed[value].origin.clone();
-            keyed.outputs[position].value = keyed.push(Op::Contiguous, &[value], &origin)?;
+    let mut isolated = rewrite(graph, &isolate, &mut |new, old, operands| {
+        let op = &graph[old].op;
+        if let &Op::ArgSort { descending } = op {
+            let keys = sort_keys(new, operands[0], descending)?;
+            return new.emit(Op::ArgSort { descending: false }, &[keys]).map(Some);
         }
-    }
-    rewrite(&keyed, &isolate, &mut |new, old, operands| {
-        let node = &keyed[old];
-        let needs_copy = |old: Value| constant[old.position()] && buffered[old.position()];
-        let takes_buffers =
-            matches!(node.op, Op::UpdateSlice(_) | Op::Scatter(_) | Op::DefineSize(_))
-                || node.op.results().is_some();
-        if !takes_buffers || !node.operands.iter().any(|&old| needs_copy(old)) {
+        let buffers = op.buffer_operands(operands);
+        if !buffers.iter().any(|&operand| new.is_constant(operand)) {
             return Ok(None);
         }
         let mut operands = operands.to_vec();
-        for (operand, _) in
-            operands.iter_mut().zip(&node.operands).filter(|(_, old)| needs_copy(**old))
-        {
-            *operand = new.append(Op::Contiguous, &[*operand])?;
+        for operand in &mut operands[..buffers.len()] {
+            if new.is_constant(*operand) {
+                *operand = new.append(Op::Contiguous, &[*operand])?;
+            }
         }
-        new.emit(super::rewriter::with_bodies(&node.op, &isolate)?, &operands).map(Some)
-    })
+        new.emit(with_bodies(op, &isolate)?, &operands).map(Some)
+    })?;
+    let constant = crate::weights::constants(&isolated);
+    for position in 0..isolated.outputs.len() {
+        let value = isolated.outputs[position].value;
+        if constant[value.position()] {
+            let origin = isolated[value].origin.clone();
+            isolated.outputs[position].value = isolated.push(Op::Contiguous, &[value], &origin)?;
+        }
+    }
+    Ok(isolated)
 }
 
 /// `i64` keys whose rising order is the order asked for.

@@ -57,6 +57,12 @@ pub fn rewrite(
     Ok(rewriter.graph)
 }
 
+/// Whether `test` holds of any node of `graph` or of its bodies. A pass that finds none has no work.
+pub fn has_node(graph: &Graph, test: &dyn Fn(&Graph, &Node) -> bool) -> bool {
+    let mut nodes = graph.nodes().iter();
+    nodes.any(|node| test(graph, node) || node.op.bodies().iter().any(|body| has_node(body, test)))
+}
+
 /// `op` with `pass` applied to its bodies.
 pub fn with_bodies(op: &Op, pass: &dyn Fn(&Graph) -> Result<Graph>) -> Result<Op> {
     Ok(match op {

@@ -1,9 +1,11 @@
 //! Splits nodes that would make one kernel too large, or leave it with too little to share out.
 
-use tensorkiln_ir::graph::Reduction;
-use tensorkiln_ir::{Dim, Graph, Op, Result, Value};
+use std::borrow::Cow;
 
-use super::rewriter::{Rewriter, rewrite};
+use tensorkiln_ir::graph::Reduction;
+use tensorkiln_ir::{Dim, Graph, Node, Op, Result, Value};
+
+use super::rewriter::{Rewriter, has_node, rewrite};
 
 /// The most operands of a concatenation. A longer one becomes a tree.
 const CONCAT_OPERANDS: usize = 24;
@@ -17,9 +19,30 @@ const SHORTEST_ROW: usize = 128;
 /// A reduction with this many results already has rows enough for the threads.
 const ENOUGH_ROWS: usize = 8;
 
-pub fn split_long_nodes(graph: &Graph) -> Result<Graph> {
-    rewrite(graph, &split_long_nodes, &mut |new, old, operands| match &graph[old].op {
-        op @ Op::Concat(_) if operands.len() > CONCAT_OPERANDS => {
+pub fn split_long_nodes(graph: &Graph) -> Result<Cow<'_, Graph>> {
+    match has_node(graph, &may_be_long) {
+        true => split(graph).map(Cow::Owned),
+        false => Ok(Cow::Borrowed(graph)),
+    }
+}
+
+fn may_be_long(graph: &Graph, node: &Node) -> bool {
+    match &node.op {
+        Op::Concat(_) => node.operands.len() > CONCAT_OPERANDS,
+        Op::Reduce(_, axes) => {
+            let operand = &graph[node.operands[0]].ty;
+            let trailing = axes.first().is_some_and(|first| first + axes.len() == operand.rank());
+            let few = node.ty.count().as_usize().is_some_and(|rows| rows < ENOUGH_ROWS);
+            trailing && few && !operand.count().is_at_most(REDUCTION_BLOCK)
+        }
+        _ => false,
+    }
+}
+
+fn split(graph: &Graph) -> Result<Graph> {
+    rewrite(graph, &split, &mut |new, old, operands| match &graph[old].op {
+        _ if !may_be_long(graph, &graph[old]) => Ok(None),
+        op @ Op::Concat(_) => {
             let mut parts = operands.to_vec();
             while parts.len() > 1 {
                 let joined = parts.chunks(CONCAT_OPERANDS).map(|chunk| new.emit(op.clone(), chunk));
@@ -27,16 +50,7 @@ pub fn split_long_nodes(graph: &Graph) -> Result<Graph> {
             }
             Ok(parts.pop())
         }
-        Op::Reduce(reduction, axes) => {
-            let rank = new.graph.shape(operands[0]).len();
-            let trailing = axes.first().is_some_and(|first| first + axes.len() == rank);
-            let few = graph[old].ty.count().as_usize().is_some_and(|rows| rows < ENOUGH_ROWS);
-            if trailing && few {
-                in_blocks(new, *reduction, operands[0], axes[0])
-            } else {
-                Ok(None)
-            }
-        }
+        Op::Reduce(reduction, axes) => in_blocks(new, *reduction, operands[0], axes[0]),
         _ => Ok(None),
     })
 }

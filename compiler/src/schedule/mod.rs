@@ -9,7 +9,7 @@ mod control;
 use rustc_hash::FxHashSet;
 use tensorkiln_ir::graph::Port;
 use tensorkiln_ir::program::{Action, Buffer, BufferData, Place, Signature};
-use tensorkiln_ir::{Dim, Graph, Op, Program, Result, Symbol, Target, TensorType, Value, abi};
+use tensorkiln_ir::{Dim, Graph, Program, Result, Symbol, Target, TensorType, Value, abi};
 
 pub use self::arena::plan_arena;
 use self::body::Body;
@@ -32,11 +32,7 @@ struct Scheduler<'a> {
 /// The values that the node of `value` takes as whole buffers, rather than through a kernel's loads.
 pub fn buffer_operands(graph: &Graph, value: Value) -> Vec<Value> {
     let node = &graph[value];
-    let operands = match node.op {
-        Op::If { .. } | Op::While(_) | Op::Call(_) | Op::DefineSize(_) => &node.operands[..],
-        Op::UpdateSlice(_) | Op::Scatter(_) => &node.operands[..1],
-        _ => &[],
-    };
+    let operands = node.op.buffer_operands(&node.operands);
     operands.iter().map(|&operand| before_reshapes(graph, operand)).collect()
 }
 

@@ -74,7 +74,8 @@ pub fn build(graph: &Graph, request: &Request) -> Result<Artifacts> {
     let mut program = verified(tensorkiln_compiler::compile(graph, &target, &options)?)?;
 
     let mut blobs = Blobs::plan(&program.blobs, None)?;
-    run_jobs(pool::default_threads(), blobs.jobs())?;
+    let threads = pool::default_threads();
+    run_jobs(threads, blobs.jobs(threads)?)?;
     let (params, layout) = params::assemble(&program, &blobs.finish(), request);
 
     let header = header::text(&program, &layout, request);

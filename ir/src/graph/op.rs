@@ -332,6 +332,15 @@ impl Op {
         }
     }
 
+    /// Those of its `operands` that the node takes as whole buffers, not through a kernel's loads.
+    pub fn buffer_operands<'a, T>(&self, operands: &'a [T]) -> &'a [T] {
+        match self {
+            Op::If { .. } | Op::While(_) | Op::Call(_) | Op::DefineSize(_) => operands,
+            Op::UpdateSlice(_) | Op::Scatter(_) => &operands[..1],
+            _ => &[],
+        }
+    }
+
     /// Whether the node must run even if nothing reads it.
     pub fn has_effect(&self) -> bool {
         matches!(self, Op::Call(call) if !call.pure)
