@@ -11,10 +11,12 @@ mod memory;
 mod shuffle;
 mod translate;
 
+use std::sync::{Mutex, PoisonError};
+
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
-use cranelift_codegen::{Context, ir};
+use cranelift_codegen::{CompiledCode, Context, ir};
 use cranelift_module::{FuncId, ModuleReloc};
 use rustc_hash::FxHashMap;
 use target_lexicon::Triple;
@@ -31,6 +33,9 @@ pub struct Unit<'a> {
     imports: Vec<&'a str>,
     /// The numbers that linking will give: functions then imports, and apart from them data.
     numbers: FxHashMap<&'a str, u32>,
+    /// Each keeps the register allocator's tables from one function to the next.
+    #[allow(clippy::vec_box)]
+    contexts: Mutex<Vec<Box<Context>>>,
 }
 
 /// One function's machine code, not yet linked.
@@ -75,20 +80,17 @@ impl<'a> Unit<'a> {
         let data = module.data.iter().map(|(name, _)| &**name);
         let numbers =
             functions.chain(imports.iter().copied()).zip(0..).chain(data.zip(0..)).collect();
-        Ok(Self { module, isa, machine, imports, numbers })
+        Ok(Self { module, isa, machine, imports, numbers, contexts: Mutex::default() })
     }
 
     /// Compiles the function at `position` in the module.
     pub fn compile(&self, position: usize) -> Result<Compiled> {
-        let mut context = self.lower(position, false)?;
-        let code = context.take_compiled_code().ok_or_else(|| failed("no code"))?;
-        let id = FuncId::from_u32(position as u32);
-        let relocations = code.buffer.relocs().iter();
-        let relocations = relocations.map(|r| ModuleReloc::from_mach_reloc(r, &context.func, id));
-        Ok(Compiled {
-            position,
-            bytes: code.code_buffer().to_vec(),
-            relocations: relocations.collect(),
+        self.lower(position, false, |code, function| {
+            let id = FuncId::from_u32(position as u32);
+            let relocations = code.buffer.relocs().iter();
+            let relocations = relocations.map(|r| ModuleReloc::from_mach_reloc(r, function, id));
+            let bytes = code.code_buffer().to_vec();
+            Compiled { position, bytes, relocations: relocations.collect() }
         })
     }
 
@@ -103,12 +105,8 @@ impl<'a> Unit<'a> {
     /// The module's machine instructions.
     pub fn assembly(&self) -> Result<String> {
         let listings = self.module.functions.iter().enumerate().map(|(position, function)| {
-            let code = self.lower(position, true)?.take_compiled_code();
-            Ok(format!(
-                "{}:\n{}\n",
-                function.name,
-                code.and_then(|code| code.vcode).unwrap_or_default()
-            ))
+            let text = self.lower(position, true, |code, _| code.vcode.clone())?;
+            Ok(format!("{}:\n{}\n", function.name, text.unwrap_or_default()))
         });
         listings.collect()
     }
@@ -117,13 +115,19 @@ impl<'a> Unit<'a> {
         translate::function(self, &self.module.functions[position])
     }
 
-    fn lower(&self, position: usize, listing: bool) -> Result<Context> {
-        let mut context = Context::for_function(self.translate(position));
+    fn lower<T>(&self, position: usize, listing: bool, read: impl FnOnce(&CompiledCode, &ir::Function) -> T) -> Result<T> {
+        let spare = || self.contexts.lock().unwrap_or_else(PoisonError::into_inner);
+        let context = spare().pop();
+        let mut context = context.unwrap_or_else(|| Box::new(Context::new()));
+        context.clear();
+        context.func = self.translate(position);
         context.set_disasm(listing);
         let name = &self.module.functions[position].name;
         let outcome = context.compile(&*self.machine, &mut ControlPlane::default());
         outcome.map_err(|error| failed(format!("in {name}: {:?}", error.inner)))?;
-        Ok(context)
+        let result = read(context.compiled_code().ok_or_else(|| failed("no code"))?, &context.func);
+        spare().push(context);
+        Ok(result)
     }
 }
 

@@ -56,11 +56,12 @@ pub(crate) fn emit(
     data: Option<Exported>,
     output: Output,
 ) -> Result<Vec<u8>> {
-    static INITIALIZE: Once = Once::new();
-    INITIALIZE.call_once(|| {
-        Target::initialize_x86(&InitializationConfig::default());
-        Target::initialize_aarch64(&InitializationConfig::default());
-    });
+    static TARGETS: [Once; 2] = [const { Once::new() }; 2];
+    let parts = InitializationConfig { disassembler: false, ..InitializationConfig::default() };
+    match unit.isa.is_arm() {
+        true => TARGETS[0].call_once(|| Target::initialize_aarch64(&parts)),
+        false => TARGETS[1].call_once(|| Target::initialize_x86(&parts)),
+    }
     let triple = TargetTriple::create(&unit.triple);
     let (level, features) = (OptimizationLevel::Default, unit.features());
     let machine = Target::from_triple(&triple)

@@ -7,12 +7,15 @@ use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::kernel::{CompareOp, Conversion, Inst, Lane, Var};
 use tensorkiln_ir::{Atom, DType, Dim, Index};
 
-use super::access::broadcast_factors;
+use super::access::{MAX_SHUFFLED_STRIDE, assuming, broadcast_factors};
 use super::convert::literal;
 use super::cost::widest;
 use super::emitter::{Emitter, Range, Vector};
 use super::evaluate::Accumulator;
 use crate::fuse::expr::{Expr, Id, Stage};
+
+/// Below this many, scattered elements are quicker one by one than gathered into a vector.
+const FEWEST_SCATTERED: i64 = 4;
 
 /// Where a test changes as a variable rises, and whether it holds from there on.
 pub struct Boundary {
@@ -80,6 +83,13 @@ pub fn factors_along(stage: &Stage, body: Id, index: &Index) -> Vec<Atom> {
     factors
 }
 
+/// Whether some element under `body` is fetched or stored one lane at a time along `index`.
+fn is_scattered(stage: &Stage, body: Id, index: &Index, ones: &[Atom]) -> bool {
+    let dims = stage.cone(body).into_iter().filter_map(|id| stage.expr(id).dim());
+    let mut strides = dims.filter_map(|dim| assuming(dim, ones).linear_in(index));
+    strides.any(|(_, stride)| stride.as_const().is_none_or(|it| it > MAX_SHUFFLED_STRIDE))
+}
+
 impl Emitter<'_> {
     /// The accumulator is a scalar, before and after.
     pub fn sweep(
@@ -93,8 +103,15 @@ impl Emitter<'_> {
         let all =
             self.dim(Dim::product(&factors.iter().cloned().map(Dim::from).collect::<Vec<_>>()));
         let none_broadcast = self.b.compare_to(CompareOp::Eq, all, 1);
-        let results = self.branch(none_broadcast, |e, none_broadcast| {
-            let result = if none_broadcast {
+        let mut in_lanes = none_broadcast;
+        if is_scattered(stage, body, &range.index, &factors) && range.index.extent.as_const().is_none() {
+            // The plan took the size to be a usual one. It may be a batch of 1.
+            let (length, few) = (self.dim(&range.index.extent), self.b.int(FEWEST_SCATTERED));
+            let enough = self.b.compare(CompareOp::Le, few, length);
+            in_lanes = self.b.and(none_broadcast, enough);
+        }
+        let results = self.branch(in_lanes, |e, in_lanes| {
+            let result = if in_lanes {
                 e.context.ones.extend(factors.iter().cloned());
                 e.between_boundaries(stage, body, range, accumulator)
             } else {
