@@ -115,7 +115,12 @@ impl<'a> Unit<'a> {
         translate::function(self, &self.module.functions[position])
     }
 
-    fn lower<T>(&self, position: usize, listing: bool, read: impl FnOnce(&CompiledCode, &ir::Function) -> T) -> Result<T> {
+    fn lower<T>(
+        &self,
+        position: usize,
+        listing: bool,
+        read: impl FnOnce(&CompiledCode, &ir::Function) -> T,
+    ) -> Result<T> {
         let spare = || self.contexts.lock().unwrap_or_else(PoisonError::into_inner);
         let context = spare().pop();
         let mut context = context.unwrap_or_else(|| Box::new(Context::new()));

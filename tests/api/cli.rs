@@ -132,6 +132,24 @@ fn outputs_stay_in_their_folder_and_are_whole_or_absent() -> Result<()> {
     Ok(())
 }
 
+#[cfg(unix)]
+#[test]
+fn a_full_disk_leaves_no_file() -> Result<()> {
+    let folder = case()?;
+    for line in
+        ["run model.tkg --inputs test_data_set_0 --outputs out", "build model.tkg --out out"]
+    {
+        let output = crate::on_a_full_disk(&command(folder.path(), line));
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(1) && message.contains("cannot write out"),
+            "{message}"
+        );
+        assert_eq!(folder.path().join("out").read_dir()?.count(), 0);
+    }
+    Ok(())
+}
+
 #[test]
 fn a_closed_pipe_is_no_error() -> Result<()> {
     let (folder, (reader, writer)) = (case()?, std::io::pipe()?);

@@ -28,3 +28,12 @@ fn floats(tensor: &Tensor) -> Vec<f32> {
 fn failure<T>(result: Result<T>) -> String {
     result.map(drop).unwrap_err().to_string()
 }
+
+/// Runs `command` where no file can grow, as on a full disk.
+#[cfg(all(unix, feature = "cli"))]
+fn on_a_full_disk(command: &std::process::Command) -> std::process::Output {
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", r#"trap "" XFSZ; ulimit -f 0; exec "$@""#, "sh"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell.current_dir(command.get_current_dir().unwrap()).output().unwrap()
+}

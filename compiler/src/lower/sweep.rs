@@ -104,7 +104,9 @@ impl Emitter<'_> {
             self.dim(Dim::product(&factors.iter().cloned().map(Dim::from).collect::<Vec<_>>()));
         let none_broadcast = self.b.compare_to(CompareOp::Eq, all, 1);
         let mut in_lanes = none_broadcast;
-        if is_scattered(stage, body, &range.index, &factors) && range.index.extent.as_const().is_none() {
+        if is_scattered(stage, body, &range.index, &factors)
+            && range.index.extent.as_const().is_none()
+        {
             // The plan took the size to be a usual one. It may be a batch of 1.
             let (length, few) = (self.dim(&range.index.extent), self.b.int(FEWEST_SCATTERED));
             let enough = self.b.compare(CompareOp::Le, few, length);

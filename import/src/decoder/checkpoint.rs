@@ -138,7 +138,7 @@ impl Checkpoint {
         let mut checkpoint = if path.is_dir() {
             Self::open_folder(path)?
         } else if path.is_file()
-            && path.extension().is_some_and(|it| it == "json" || it == "safetensors")
+            && matches!(&*crate::tensors::extension(path), "json" | "safetensors")
         {
             let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
             Self::open_folder(folder.unwrap_or(Path::new(".")))?

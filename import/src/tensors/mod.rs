@@ -11,12 +11,16 @@ use std::path::Path;
 
 use tensorkiln_ir::{Array, Bytes, Result, bail};
 
+/// A file's extension in lower case, since some systems write it in capitals.
+pub fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
 /// The tensors of a file, each with the name stored for it, which is empty if there is none.
 /// The file's extension tells its format.
 pub fn read(path: &Path) -> Result<Vec<(String, Array)>> {
     let bytes = Bytes::map(path)?;
-    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    let tensors = || match extension.as_str() {
+    let tensors = || match extension(path).as_str() {
         "npy" => Ok(vec![(String::new(), npy::read(&bytes)?)]),
         "npz" => npy::read_archive(&bytes),
         "pb" => Ok(vec![pb::read(&bytes)?]),

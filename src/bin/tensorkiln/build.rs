@@ -56,7 +56,7 @@ impl Build {
 
 /// The summary of a params file, once its checksum holds. `None` for any other file.
 pub fn describe_params(path: &Path) -> Option<Result<String>> {
-    let named = path.extension().is_some_and(|extension| extension == "params");
+    let named = tensorkiln_import::tensors::extension(path) == "params";
     let bytes = Bytes::map(path).ok().filter(|bytes| named || bytes.starts_with(params::MAGIC))?;
     let summary = ParamsFile::new(bytes)
         .and_then(|file| file.verify().map(|()| format!("{file}the checksum holds\n")));

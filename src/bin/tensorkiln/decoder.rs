@@ -13,6 +13,7 @@ use tensorkiln_import::decoder::{Checkpoint, Hyperparameters, Inference, Mode, N
 use tensorkiln_import::decoder::{
     DEFAULT_CONTEXT, gguf, inference_graph, read_json, training_graph,
 };
+use tensorkiln_import::tensors::extension;
 use tensorkiln_ir::{DType, bail, ensure};
 
 use crate::flags::Flags;
@@ -31,7 +32,7 @@ pub fn is_decoder(model: &Path) -> bool {
     let is_read = model.is_file()
         && File::open(model).and_then(|mut file| file.read_exact(&mut start)).is_ok();
     (is_read && start == *gguf::MAGIC)
-        || model.extension().is_some_and(|it| it == "gguf" || it == "json" || it == "safetensors")
+        || matches!(&*extension(model), "gguf" | "json" | "safetensors")
         || model.join("config.json").exists()
         || hub_name(model).is_some()
 }
@@ -61,7 +62,7 @@ pub fn open(model: &Path, flags: &Flags, options: &LanguageOptions) -> Result<La
 }
 
 pub fn describe(model: &Path, emit: Emit, mode: Option<Mode>, flags: &Flags) -> Result<String> {
-    let (list, checkpoint) = if model.extension().is_some_and(|it| it == "json") {
+    let (list, checkpoint) = if extension(model) == "json" {
         let json = read_json(model)?;
         let list = match json.get("nodes").or(json.get("buffers")) {
             Some(_) => NodeList::from_json(json),

@@ -1,13 +1,13 @@
 //! `tensorkiln generate`.
 
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
 use tensorkiln::language::{End, LanguageModel, LanguageOptions, Message, Sampling};
-use tensorkiln::{Error, Result};
+use tensorkiln::{Result, internal};
 use tensorkiln_import::tensors::npy;
 use tensorkiln_ir::Array;
 
@@ -115,7 +115,6 @@ impl Generate {
         }
         let Some(path) = &self.logits else { return Ok(()) };
         write_logits(&model, path)
-            .map_err(|cause| Error::new(format!("cannot write {}: {cause}", path.display())))
     }
 }
 
@@ -129,7 +128,6 @@ fn harmless(text: &str) -> String {
 
 fn write_logits(model: &LanguageModel, path: &Path) -> Result<()> {
     let (logits, width) = (model.logits(), model.vocabulary_size());
-    let mut file = BufWriter::new(std::fs::File::create(path)?);
-    npy::write(&Array::from_vec(logits.to_vec(), &[logits.len() / width, width])?, &mut file)?;
-    Ok(file.flush()?)
+    let logits = Array::from_vec(logits.to_vec(), &[logits.len() / width, width])?;
+    internal::stage_file(path, |file| Ok(npy::write(&logits, file)?))?.commit()
 }

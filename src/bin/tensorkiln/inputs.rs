@@ -102,6 +102,7 @@ pub fn read_all(path: &Path, declared: &[Input]) -> Result<Named> {
 pub fn find_file(folder: &Path, stem: &str) -> Option<PathBuf> {
     EXTENSIONS
         .iter()
+        .flat_map(|&extension| [extension.to_owned(), extension.to_uppercase()])
         .map(|extension| folder.join(format!("{stem}.{extension}")))
         .find(|path| path.exists())
 }

@@ -148,3 +148,23 @@ fn a_hub_name_is_downloaded_once_and_a_cut_file_is_not_kept() {
     assert_fails(online("owner/tiny/absent.gguf"), "the hub has no absent.gguf");
     assert_fails(online("model/typo"), "cannot read model/typo");
 }
+
+#[test]
+fn an_extension_may_be_in_capitals() {
+    let folder = folder();
+    let nodes = run(&folder, "inspect model --emit nodes");
+    fs::write(folder.path().join("NODES.JSON"), nodes.to_string()).unwrap();
+    assert_eq!(run(&folder, "inspect NODES.JSON --emit nodes"), nodes);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_full_disk_leaves_the_earlier_logits() {
+    let folder = folder();
+    fs::write(folder.path().join("out.npy"), "earlier").unwrap();
+    let command =
+        program(folder.path(), "generate model --prompt a --max-tokens 3 --logits out.npy");
+    assert_fails(crate::on_a_full_disk(&command), "cannot write out.npy");
+    assert_eq!(fs::read(folder.path().join("out.npy")).unwrap(), b"earlier");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 2);
+}

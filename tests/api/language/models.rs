@@ -91,6 +91,43 @@ fn each_block_type_agrees_with_the_interpreter() {
 }
 
 #[test]
+fn rope_is_scaled_alike_from_a_config_and_from_gguf() {
+    let plain = || Tiny::new("llama", json!({ "head_dim": 8 }));
+    let with_keys = |keys: Value| Tiny { gguf_keys: keys.as_object().unwrap().clone(), ..plain() };
+    let linear = json!({ "rope_type": "linear", "factor": 2.5 });
+    let yarn =
+        json!({ "rope_type": "yarn", "factor": 3.5, "original_max_position_embeddings": 32 });
+    let yarn_keys = json!({ "llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 3.5,
+        "llama.rope.scaling.original_context_length": 32 });
+    let folder = tempdir().unwrap();
+    let from_file = |tiny: &Tiny| interpreted(&tiny.write_gguf(&folder.path().join("a.gguf"), F32));
+    let unscaled = from_file(&plain());
+    for (scaling, file) in [
+        (&linear, with_keys(json!({ "llama.rope.scale_linear": 2.5 }))),
+        (&linear, Tiny { rope_divisors: vec![2.5; 4], ..plain() }),
+        (&yarn, with_keys(yarn_keys)),
+    ] {
+        let configured = Tiny::new("llama", json!({ "head_dim": 8, "rope_scaling": scaling }));
+        let want = interpreted(&configured.write_folder(folder.path(), DType::F32, 1));
+        assert_close(&from_file(&file), &want, 1e-5);
+        assert!(want.iter().zip(&unscaled).any(|(a, b)| (a - b).abs() > 1e-2));
+    }
+}
+
+#[test]
+fn each_pre_tokenizer_cuts_numbers_in_its_own_way() {
+    for (splitting, pieces) in [("gpt-2", 1), ("llama-bpe", 2), ("qwen2", 4), ("smollm", 4)] {
+        let mut tiny = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
+        let keys = json!({
+            "tokenizer.ggml.pre": splitting, "tokenizer.ggml.tokens": ["1", "11", "111", "1111"],
+            "tokenizer.ggml.token_type": [1, 1, 1, 1], "tokenizer.ggml.merges": ["1 1", "11 11"],
+        });
+        tiny.gguf_keys = keys.as_object().unwrap().clone();
+        assert_eq!(open(&tiny).1.encode("1111").unwrap().len(), pieces, "{splitting}");
+    }
+}
+
+#[test]
 fn a_long_prompt_in_blocks_gives_the_logits_of_single_tokens() {
     let (_folder, mut model) = open(&Tiny::new("llama", json!({ "max_position_embeddings": 300 })));
     let prompt: Vec<u32> = (0..300).map(|at| at * 7 % 256).collect();

@@ -12,6 +12,7 @@ use tensorkiln_ir::{Array, DType, Encoding, Scalar};
 pub const VOCABULARY: usize = 260;
 pub const START: u32 = 258;
 pub const END: u32 = 259;
+const ROPE_DIVISORS: &str = "rope_freqs.weight";
 const TEMPLATE: &str = "{% for m in messages %}{{ bos_token + m.role + ':' + m.content.strip() }}\
     {{ eos_token }}{% endfor %}{% if add_generation_prompt %}{{ bos_token }}{% endif %}";
 
@@ -67,6 +68,8 @@ pub struct Tiny {
     pub tensors: Vec<Tensor>,
     /// Replace or add to the keys of the GGUF file.
     pub gguf_keys: Map<String, Value>,
+    /// The GGUF file's `rope_freqs.weight`, if any.
+    pub rope_divisors: Vec<f64>,
 }
 
 impl Tiny {
@@ -117,7 +120,7 @@ impl Tiny {
             add("mlp.up_proj", "ffn_up", "weight", &[inner, hidden]);
             add("mlp.down_proj", "ffn_down", "weight", &[hidden, inner]);
         }
-        Self { config, tensors, gguf_keys: Map::new() }
+        Self { config, tensors, gguf_keys: Map::new(), rope_divisors: Vec::new() }
     }
 
     /// Writes the model to the folder `folder`, in `shards` files.
@@ -186,12 +189,19 @@ impl Tiny {
         keys.extend(self.gguf_keys.clone());
 
         let (mut file, mut data) = ([*MAGIC, 3u32.to_le_bytes()].concat(), Vec::new());
-        file.extend([self.tensors.len(), keys.len()].map(|n| (n as u64).to_le_bytes()).concat());
+        let divisors = (!self.rope_divisors.is_empty()).then(|| Tensor {
+            name: String::new(),
+            gguf_name: ROPE_DIVISORS.to_owned(),
+            shape: vec![self.rope_divisors.len()],
+            seed: 0,
+        });
+        let tensors: Vec<_> = self.tensors.iter().chain(&divisors).collect();
+        file.extend([tensors.len(), keys.len()].map(|n| (n as u64).to_le_bytes()).concat());
         for (key, value) in &keys {
             let (kind, bytes) = encode(value);
             file.extend([encode(&key[..].into()).1, kind.to_le_bytes().to_vec(), bytes].concat());
         }
-        for tensor in &self.tensors {
+        for tensor in tensors {
             let storage =
                 if tensor.shape.len() == 1 { Storage::Plain(DType::F32) } else { storage };
             file.extend(encode(&tensor.gguf_name[..].into()).1);
@@ -213,6 +223,9 @@ impl Tiny {
 
     /// A Llama's GGUF file interleaves the halves of each head of queries and keys.
     fn gguf_values(&self, tensor: &Tensor) -> Vec<f64> {
+        if tensor.gguf_name == ROPE_DIVISORS {
+            return self.rope_divisors.clone();
+        }
         let (values, head) = (tensor.values(), self.config["head_dim"].as_u64().unwrap() as usize);
         let turned = tensor.name.contains("q_proj") || tensor.name.contains("k_proj");
         if self.config["model_type"] != "llama" || !turned {
