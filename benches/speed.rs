@@ -49,14 +49,47 @@ fn residual_block(x: Tensor, block: u64) -> Tensor {
     (conv(&conv(&x, 2 * block).relu(), 2 * block + 1) + x).relu()
 }
 
+fn attention(x: &Tensor) -> Tensor {
+    (x.matmul(&x.t()) / 8).softmax(-1).matmul(x)
+}
+
+/// Widens, filters each channel alone, and narrows again, as mobile models do.
+fn inverted_block(x: &Tensor) -> Tensor {
+    let plain = Window::new();
+    let wide = x.conv(&weights(&[144, 24, 1, 1], 24, 1), &plain).silu();
+    let each = Window::new().padding([2]).groups(144);
+    let filtered = wide.conv(&weights(&[144, 1, 5, 5], 25, 2), &each).silu();
+    filtered.conv(&weights(&[24, 144, 1, 1], 144, 3), &plain) + x
+}
+
+/// A quantized layer. Only ONNX spells such a product, so it is built from the primitives.
+fn integer_layer() -> Result<(Graph, Tensor)> {
+    use tensorkiln_ir::{Array, DType, TensorType};
+    let mut b = tensorkiln_ops::Builder::new();
+    let x = b.input("x", TensorType::new(DType::F32, [256, 512]))?;
+    let (scaled, bytes) = (b.mul(x, 40.0)?, (0..512 * 512).map(|at| (at * 37 % 251) as i8));
+    let (x, weights) =
+        (b.cast(scaled, DType::U8)?, b.constant(Array::from_vec(bytes.collect(), &[512, 512])?)?);
+    let sums = b.matmul_as(x, weights, DType::I32)?;
+    let sums = b.cast(sums, DType::F32)?;
+    let y = b.mul(sums, 1e-4)?;
+    b.output("y", y);
+    Ok((internal::graph_from_ir(b.finish())?, Tensor::normal(&[256, 512], 0)))
+}
+
 fn back_ends(criterion: &mut Criterion) {
     let cases = [
         ("tiny/mlp", case(&[1, 16], |x| linear(&linear(x, 32, 1).tanh(), 4, 2))),
         ("fused/softmax", case(&[256, 1000], |x| x.softmax(-1))),
         ("fused/gelu_norm", case(&[256, 768], |x| (x.gelu() + x).layer_norm(-1, 1e-5))),
+        ("fused/short_rows", case(&[20_000, 3], |x| x.rms_norm(-1, 1e-5))),
+        ("fused/channels", case(&[224, 224, 3], |x| (x * 0.25 - 1).permute([2, 0, 1]))),
+        ("dense/attention", case(&[12, 256, 64], attention)),
+        ("dense/integer", integer_layer().unwrap()),
         ("dense/matmul", case(&[256, 512], |x| linear(x, 512, 1))),
         ("dense/matvec", case(&[1, 2048], |x| linear(x, 2048, 1))),
         ("model/encoder", case(&[128, 384], |x| (0..2).fold(x.clone(), encoder_layer))),
+        ("model/mobile", case(&[1, 24, 56, 56], inverted_block)),
         ("model/resnet", case(&[1, 64, 56, 56], |x| (0..2).fold(x.clone(), residual_block))),
     ];
     for (name, (graph, x)) in &cases {

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs what the full tests need beside Rust, on x86-64 Debian 12 or later.
+# Arguments are further packages.
 set -euo pipefail
 
 packages=(
@@ -7,6 +8,7 @@ packages=(
     gcc g++ libc6-dev binutils pkg-config valgrind           # the C examples and their checks
     qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross    # other processors
     python3-venv                                             # the Python linters
+    "$@"
 )
 
 if ! command -v dpkg-query >/dev/null; then

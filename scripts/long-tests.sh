@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # The tests that take too long for CI. Name some to run only those.
 #
-#   scripts/long-tests.sh [random] [lifetimes] [emulated] [fuzz] [release]
+#   scripts/long-tests.sh [random] [lifetimes] [emulated] [avx512] [fuzz] [release]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 random() {
-    PROPTEST_CASES=${PROPTEST_CASES:-100000} cargo test --release --workspace --all-features random
+    PROPTEST_CASES=${PROPTEST_CASES:-100000} cargo test --release --features llvm --test api compiled_graphs
 }
 
 lifetimes() {
@@ -17,17 +17,31 @@ emulated() {
     scripts/emulated-tests.sh
 }
 
+avx512() {
+    scripts/avx512-tests.sh compiled_graphs agrees_with_the_interpreter
+}
+
 # Each target starts from the committed samples, and from whatever is in fuzz/corpus/TARGET.
 fuzz() {
     command -v cargo-fuzz >/dev/null || cargo install --locked cargo-fuzz
-    mkdir -p fuzz/corpus/{decoder_json,kernel_text,params,saved_graph}
+    mkdir -p fuzz/corpus/{decoder_json,kernel_text,onnx,params,saved_graph,tensor_files}
     cp import/tests/import/decoder/*.json fuzz/corpus/decoder_json
     cp driver/tests/driver/kernels/*.tkir fuzz/corpus/kernel_text
     cp driver/tests/driver/*.params fuzz/corpus/params
     cp examples/c/xor.graph fuzz/corpus/saved_graph
+    cp examples/digits/*.npy fuzz/corpus/tensor_files
+    local cases venv="${XDG_CACHE_HOME:-$HOME/.cache}/tensorkiln-ci/venv"
+    [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --requirement tests/onnx/requirements.txt
+    cases=$(mktemp -d)
+    ORT_DISABLE_TELEMETRY=1 "$venv/bin/python" -B tests/onnx/operators.py "$cases"
+    for model in "$cases"/*/model.onnx; do
+        cp "$model" "fuzz/corpus/onnx/$(basename "${model%/*}")"
+    done
+    rm -r "$cases"
     for target in $(cargo fuzz list); do
         # The parsers hold no unsafe code, and without a sanitizer the stable compiler will do.
-        cargo fuzz run --sanitizer none --debug-assertions --features backend "$target" -- \
+        cargo fuzz run --sanitizer none --debug-assertions --codegen-units 16 --features backend "$target" -- \
             -max_total_time="${FUZZ_SECONDS:-600}" -timeout=25
     done
 }
@@ -39,7 +53,7 @@ release() {
     # shellcheck disable=SC2064
     trap "rm -rf '$scratch'" EXIT
     export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
-    cargo package --locked --workspace --no-verify
+    cargo package --locked --workspace
     for package in "$CARGO_TARGET_DIR"/package/tensorkiln*.crate; do
         tar -xzf "$package" -C "$scratch"
     done
@@ -63,11 +77,11 @@ release() {
     fi
 }
 
-(($#)) || set -- random lifetimes emulated fuzz release
+(($#)) || set -- random lifetimes emulated avx512 fuzz release
 scripts/install-dependencies.sh
 for name in "$@"; do
     case $name in
-    random | lifetimes | emulated | fuzz | release) "$name" ;;
+    random | lifetimes | emulated | avx512 | fuzz | release) "$name" ;;
     *) echo "there is no long test called $name" >&2 && exit 2 ;;
     esac
 done

@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Runs the public crate's tests on an emulated Ice Lake, for machines without AVX-512 and VNNI.
+# qemu has neither, so this boots Linux in Bochs, which is about a hundred times slower than native.
+# Arguments choose tests by name, and PROPTEST_CASES sets the number of random graphs.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/install-dependencies.sh bochs bochs-term bochsbios vgabios isolinux syslinux-common \
+    genisoimage busybox-static cpio
+binary=$(cargo test --locked --release --features llvm --test api --no-run 2>&1 |
+    sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mkdir -p "$scratch"/{root/{bin,proc,sys,tmp},disc/isolinux}
+cp "$binary" "$scratch/root/bin/tests"
+cd "$scratch"
+
+cp /bin/busybox root/bin
+ldd root/bin/tests | grep -o '/[^ ]*' | xargs cp --parents --dereference --target-directory root
+cat >root/init <<END
+#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+grep -q avx512_vnni /proc/cpuinfo &&
+    PROPTEST_CASES=${PROPTEST_CASES:-150} PROPTEST_RNG_SEED=${PROPTEST_RNG_SEED:-1} tests $*
+sleep 1
+poweroff -f
+END
+chmod +x root/init
+(cd root && find . | cpio --create --quiet --format newc) >disc/initrd
+
+apt-get download -qq "$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends/ { print $2 }')"
+dpkg-deb --fsys-tarfile linux-image-*.deb | tar --extract --to-stdout --wildcards './boot/vmlinuz*' >disc/kernel
+cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 disc/isolinux
+# What the tests do not need is off, so that the emulator has less to get right.
+echo 'default /kernel initrd=/initrd console=ttyS0,115200 quiet mitigations=off noxsaves' \
+    'clearcpuid=fsrm,pku,xsavec cryptomgr.notests nosoftlockup' >disc/isolinux/isolinux.cfg
+genisoimage -quiet -o disc.iso -b isolinux/isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table disc
+
+cat >bochsrc <<END
+megs: 1024
+cpu: model=corei7_icelake_u, ips=200000000
+ata0-master: type=cdrom, path=disc.iso, status=inserted
+boot: cdrom
+com1: enabled=1, mode=file, dev=console
+display_library: term
+log: log
+sound: driver=dummy
+END
+# Debian's build starts in its debugger, and ends with an error when the machine turns off.
+echo continue >commands
+TERM=xterm bochs -q -f bochsrc -rc commands </dev/null >/dev/null 2>&1 || true
+cat console
+grep -q '^test result: ok' console
