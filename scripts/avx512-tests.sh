@@ -50,6 +50,9 @@ sound: driver=dummy
 END
 # Debian's build starts in its debugger, and ends with an error when the machine turns off.
 echo continue >commands
-TERM=xterm bochs -q -f bochsrc -rc commands </dev/null >/dev/null 2>&1 || true
+# It draws its screen on a terminal of its own, and waits if nothing reads that.
+TERM=xterm stdbuf -oL bochs -q -f bochsrc -rc commands </dev/null 2>/dev/null |
+    sed --unbuffered -n 's/^Bochs connected to screen "\(.*\)".*/\1/p' |
+    { read -r screen && stty -F "$screen" raw -echo && cat "$screen" &>/dev/null; } || true
 cat console
 grep -q '^test result: ok' console

@@ -161,7 +161,7 @@ impl Emitter<'_> {
             Binary::Min if dtype == DType::Bool => return self.b.and(x, y),
             Binary::Max if dtype == DType::Bool => return self.b.or(x, y),
             Binary::Min | Binary::Max => return self.extreme(function == Binary::Min, dtype, x, y),
-            Binary::Pow => return self.libm("pow", [x, y]),
+            Binary::Pow => return self.power(x, y),
             Binary::Rem if dtype.is_float() => return self.libm("fmod", [x, y]),
             Binary::Div | Binary::Rem if dtype.is_integer() => {
                 self.each_lane([x, y], |e, [x, y]| e.divide(function == Binary::Rem, dtype, x, y))
@@ -175,6 +175,14 @@ impl Emitter<'_> {
             _ => self.b.div(x, y),
         };
         wrap(&mut self.b, plain, dtype)
+    }
+
+    /// libm tells signalling NaNs from quiet ones here, which nothing else does.
+    fn power(&mut self, x: Var, y: Var) -> Var {
+        let [zero, one] = [0.0, 1.0].map(|number| self.b.number(self.b.ty(x), number));
+        let (unit, none) = (self.b.compare(CompareOp::Eq, x, one), self.b.compare(CompareOp::Eq, y, zero));
+        let (is_one, general) = (self.b.or(unit, none), self.libm("pow", [x, y]));
+        self.b.select(is_one, one, general)
     }
 
     fn extreme(&mut self, least: bool, dtype: DType, x: Var, y: Var) -> Var {

@@ -53,7 +53,7 @@ pub enum Binary {
     Min,
     /// NaN if either is. Of two that compare equal, the first.
     Max,
-    /// Floats only, as C's `pow`.
+    /// Floats only, as C's `pow`. A base of 1 or an exponent of 0 gives 1, with any kind of NaN.
     Pow,
     And,
     Or,

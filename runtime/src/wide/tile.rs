@@ -3,6 +3,7 @@
 // Indices, not iterators: the sums must unroll into registers even in this generic form.
 #![allow(clippy::needless_range_loop)]
 
+use std::arch::asm;
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
 use tensorkiln_lanes::tile::{Arguments, Kind, next_rows, partial_sums};
@@ -17,6 +18,15 @@ struct Corner {
     c: *mut u8,
     /// The next line to prefetch, and the distance to the one after.
     ahead: (*const u8, usize),
+}
+
+/// `value`, with its origin hidden. LLVM would otherwise keep a pointer for each row of each
+/// unrolled word, which is more than there are registers.
+#[inline(always)]
+fn opaque(mut value: isize) -> isize {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    value
 }
 
 /// Runs one call, for panels `V` vectors wide.
@@ -126,7 +136,7 @@ unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize, const
                     }
                 }
                 b = b.add(V * vector_bytes);
-                $offset += a_step;
+                $offset = opaque($offset + a_step);
             };
         }
         for tap in 0..args.tap_count {

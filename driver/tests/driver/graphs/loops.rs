@@ -157,3 +157,13 @@ fn gathers_scatters_scans_and_sorts() {
         });
     }
 }
+
+#[test]
+fn a_signalling_nan_leaves_a_trivial_power_at_one() {
+    let nan = f32::from_bits(0x7f80_0001);
+    check(|c| {
+        let base = c.given(Array::vector(vec![1.0, nan, 2.0]), 1)?;
+        let exponent = c.given(Array::vector(vec![nan, 0.0, nan]), 1)?;
+        Ok(vec![c.b.binary(Binary::Pow, base, exponent)?])
+    });
+}

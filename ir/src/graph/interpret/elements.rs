@@ -67,6 +67,7 @@ impl Binary {
                 Self::Mul => a * b,
                 Self::Div => a / b,
                 Self::Rem => a % b,
+                _ if a == 1.0 || b == 0.0 => 1.0,
                 _ => a.powf(b),
             };
             return Scalar::from_f64(dtype, value);
