@@ -27,12 +27,14 @@ pub struct Arguments {
     pub columns: usize,
     /// In the input, from one tap of a row to the next.
     pub column_step: isize,
-    /// The first tap's weights. Those of the next tap of its row follow.
+    /// The first tap's weights.
     pub weights: *const u8,
     /// In the weights, from one row of taps to the next.
     pub weight_row_step: isize,
     /// The number of channels.
     pub channels: usize,
-    /// The sums, pixel after pixel.
+    /// In the weights from one tap of a row to the next, and in the sums from pixel to pixel.
+    pub pixel_bytes: usize,
+    /// The first pixel's sums.
     pub output: *mut u8,
 }

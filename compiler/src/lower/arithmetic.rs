@@ -180,7 +180,8 @@ impl Emitter<'_> {
     /// libm tells signalling NaNs from quiet ones here, which nothing else does.
     fn power(&mut self, x: Var, y: Var) -> Var {
         let [zero, one] = [0.0, 1.0].map(|number| self.b.number(self.b.ty(x), number));
-        let (unit, none) = (self.b.compare(CompareOp::Eq, x, one), self.b.compare(CompareOp::Eq, y, zero));
+        let (unit, none) =
+            (self.b.compare(CompareOp::Eq, x, one), self.b.compare(CompareOp::Eq, y, zero));
         let (is_one, general) = (self.b.or(unit, none), self.libm("pow", [x, y]));
         self.b.select(is_one, one, general)
     }

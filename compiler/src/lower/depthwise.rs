@@ -17,6 +17,10 @@ use crate::fuse::kernel::Stencil;
 /// The sums of one task, which should stay in level 1 cache until the epilogue.
 const BLOCK_SUMS: f64 = 4096.0;
 
+/// Channels go in groups whose weights and window of the input are about this many values, so
+/// that the next pixels find them in level 1 cache.
+const REUSED_VALUES: f64 = 6144.0;
+
 /// For the window at `position`: its first tap inside an axis of `size`, the element that this tap
 /// reads, and the number of taps inside.
 fn taps_inside(window: &Window, before: &Dim, size: &Dim, position: &Dim) -> (Dim, Dim, Dim) {
@@ -35,6 +39,12 @@ impl Emitter<'_> {
         let size = ((BLOCK_SUMS / estimate(channels)) as usize).max(16).next_multiple_of(PIXELS);
         let (block, pixel) = (self.fresh(x.extent.ceil_div(size)), channels * 4);
         let sums = self.reserve(x.extent.minimum(size) * &pixel);
+        let reach =
+            estimate(&down.taps) * (2.0 * estimate(&along.taps) + (PIXELS * along.stride) as f64);
+        let step = 4 * self.target.lanes;
+        let most = ((REUSED_VALUES / reach) as usize).max(64).next_multiple_of(step);
+        let each = channels.ceil_div(channels.ceil_div(most).maximum(1)).round_up(step).maximum(1);
+        let group = self.fresh(channels.ceil_div(&each));
         let [input, weights] =
             [stencil.input, stencil.weights].map(|memory| self.memories[&memory].0);
         self.tasks(&[image.clone(), y.clone(), block.clone()], |e, _| {
@@ -45,30 +55,39 @@ impl Emitter<'_> {
             let inside_end = e.dim(along.positions(&(width + before)));
             let (inside_end, yes) = (e.b.min(inside_end, end), e.b.constant(Lane::Mask.by(1), 1));
 
-            let (open, state) = e.b.open_while(&[yes, start]);
-            e.sizes.bind(x, state[1]);
-            let (first_column, column, columns) = taps_inside(along, before, width, &Dim::from(x));
-            let (skipped, inside, one) =
-                (e.dim(&first_column), e.b.sub(inside_end, state[1]), e.b.int(1));
-            let (whole, inside) = (e.b.compare_to(CompareOp::Eq, skipped, 0), e.b.max(inside, one));
-            let count = e.b.select(whole, inside, one);
-            let arguments = fields!(Arguments {
-                input: e.at(input, ((Dim::from(image) * height + &row) * width + column) * &pixel),
-                pixels: count,
-                pixel_step: e.dim(&pixel * along.stride),
-                rows: e.dim(&rows),
-                row_step: e.dim(&pixel * width * down.dilation),
-                columns: e.dim(columns),
-                column_step: e.dim(&pixel * along.dilation),
-                weights: e.at(weights, (&first_row * &along.taps + first_column) * &pixel),
-                weight_row_step: e.dim(&pixel * &along.taps),
-                channels: e.dim(channels),
-                output: e.at(sums, pixels.position() * &pixel),
+            e.each(&Range::whole(&group), |e| {
+                let part = Range::block(c, &group, &each);
+                let [input, weights, sums] =
+                    [input, weights, sums].map(|at| e.at(at, &part.start * 4));
+                let (open, state) = e.b.open_while(&[yes, start]);
+                e.sizes.bind(x, state[1]);
+                let (first_column, column, columns) =
+                    taps_inside(along, before, width, &Dim::from(x));
+                let (skipped, inside, one) =
+                    (e.dim(&first_column), e.b.sub(inside_end, state[1]), e.b.int(1));
+                let (whole, inside) =
+                    (e.b.compare_to(CompareOp::Eq, skipped, 0), e.b.max(inside, one));
+                let count = e.b.select(whole, inside, one);
+                let arguments = fields!(Arguments {
+                    input: e
+                        .at(input, ((Dim::from(image) * height + &row) * width + column) * &pixel),
+                    pixels: count,
+                    pixel_step: e.dim(&pixel * along.stride),
+                    rows: e.dim(&rows),
+                    row_step: e.dim(&pixel * width * down.dilation),
+                    columns: e.dim(columns),
+                    column_step: e.dim(&pixel * along.dilation),
+                    weights: e.at(weights, (&first_row * &along.taps + first_column) * &pixel),
+                    weight_row_step: e.dim(&pixel * &along.taps),
+                    channels: e.dim(&part.length),
+                    pixel_bytes: e.dim(&pixel),
+                    output: e.at(sums, pixels.position() * &pixel),
+                });
+                e.call(Routine::Depthwise, &arguments);
+                let next = e.b.add(state[1], count);
+                let more = e.b.compare(CompareOp::Lt, next, end);
+                e.b.end(open, &[more, next]);
             });
-            e.call(Routine::Depthwise, &arguments);
-            let next = e.b.add(state[1], count);
-            let more = e.b.compare(CompareOp::Lt, next, end);
-            e.b.end(open, &[more, next]);
             e.epilogue(
                 epilogue,
                 (sums, DType::F32),
@@ -97,10 +116,11 @@ pub fn generate(name: &str, target: &Target) -> Function {
             weights,
             weight_row_step,
             channels,
+            pixel_bytes,
             output
         }
     );
-    let (zero, pixel_bytes) = (f.int(0), f.times(channels, 4));
+    let zero = f.int(0);
     // `count` pixels by `lanes` channels, of which only the first `used` may exist.
     let block = |f: &mut Builder,
                  (pixel, count): (Var, usize),

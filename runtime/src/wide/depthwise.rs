@@ -66,7 +66,7 @@ unsafe fn block<L: Vectors, const P: usize, const V: usize>(
             }
         };
     }
-    let Arguments { pixel_step, channels, .. } = *args;
+    let Arguments { pixel_step, pixel_bytes, .. } = *args;
     let mut input =
         args.input.wrapping_offset(pixel as isize * pixel_step).wrapping_add(4 * channel);
     let mut weights = args.weights.wrapping_add(4 * channel);
@@ -83,15 +83,15 @@ unsafe fn block<L: Vectors, const P: usize, const V: usize>(
                         sums[p][v] = l.mul_add(value, weight, sums[p][v]);
                     }
                 }
-                (x, w) = (x.wrapping_offset(args.column_step), w.wrapping_add(4 * channels));
+                (x, w) = (x.wrapping_offset(args.column_step), w.wrapping_add(pixel_bytes));
             }
             input = input.wrapping_offset(args.row_step);
             weights = weights.wrapping_offset(args.weight_row_step);
         }
-        let output = args.output.add(4 * (pixel * channels + channel));
+        let output = args.output.add(pixel * pixel_bytes + 4 * channel);
         for p in 0..P {
             for v in 0..V {
-                let to = output.add(4 * p * channels + v * L::BYTES);
+                let to = output.add(p * pixel_bytes + v * L::BYTES);
                 match count {
                     Some(count) => l.store_first(to, sums[p][v], count),
                     None => l.store(to, sums[p][v]),

@@ -100,9 +100,10 @@ fn attention_with_split_heads_and_a_mask() {
 #[test]
 fn convolutions_of_every_schedule() {
     // Channels in and out, groups, taps, stride, dilation, padding, and the image.
-    let cases: [([usize; 7], &[usize]); 10] = [
+    let cases: [([usize; 7], &[usize]); 11] = [
         ([3, 16, 1, 5, 2, 1, 2], &[11, 14]),
         ([20, 24, 1, 1, 2, 1, 0], &[5, 9]),
+        ([203, 203, 203, 5, 1, 1, 2], &[3, 9]),
         ([32, 40, 1, 3, 1, 1, 1], &[13, 18]),
         ([33, 17, 1, 3, 1, 1, 0], &[8, 10]),
         ([150, 8, 1, 3, 1, 2, 2], &[4, 5]),
