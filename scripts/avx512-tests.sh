@@ -22,8 +22,9 @@ cat >root/init <<END
 /bin/busybox --install -s /bin
 mount -t proc proc /proc
 mount -t sysfs sys /sys
+export TENSORKILN_TEST_WIDEST=1
 grep -q avx512_vnni /proc/cpuinfo &&
-    PROPTEST_CASES=${PROPTEST_CASES:-150} PROPTEST_RNG_SEED=${PROPTEST_RNG_SEED:-1} tests $*
+    PROPTEST_CASES=${PROPTEST_CASES:-200} PROPTEST_RNG_SEED=${PROPTEST_RNG_SEED:-1} tests $*
 sleep 1
 poweroff -f
 END

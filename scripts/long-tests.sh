@@ -18,7 +18,7 @@ emulated() {
 }
 
 avx512() {
-    scripts/avx512-tests.sh compiled_graphs agrees_with_the_interpreter
+    scripts/avx512-tests.sh compiled_graphs
 }
 
 # Each target starts from the committed samples, and from whatever is in fuzz/corpus/TARGET.

@@ -44,6 +44,11 @@ struct Case {
     target: Target,
 }
 
+/// An emulated processor is slow, so its cases all use the instructions that it is there for.
+fn widest_only() -> bool {
+    std::env::var_os("TENSORKILN_TEST_WIDEST").is_some()
+}
+
 fn options(dice: &mut Dice) -> Options {
     let isas: Vec<Isa> = Isa::ALL.into_iter().filter(|&isa| host_supports(isa)).collect();
     // LLVM takes eight times as long, and most of what can go wrong comes before either.
@@ -51,9 +56,9 @@ fn options(dice: &mut Dice) -> Options {
     let isa = dice.pick(&isas);
     let mut options = Options {
         backend: if backend.check_available().is_ok() { backend } else { Backend::Cranelift },
-        max_isa: dice.one_in(2).then_some(isa),
+        max_isa: (dice.one_in(2) && !widest_only()).then_some(isa),
         strict: dice.one_in(2),
-        wide_routines: dice.one_in(2),
+        wide_routines: dice.one_in(2) || widest_only(),
         ..Options::default()
     };
     // Without fences, temporaries share the arena, whose plan is under test too.
@@ -64,7 +69,7 @@ fn options(dice: &mut Dice) -> Options {
 /// Mostly that of `options`. Any kernel IR runs here, so now and then it is another processor's.
 fn target(dice: &mut Dice, options: &Options) -> Target {
     let own = options.target().unwrap();
-    if !own.cpu.isa.has_fma() || !dice.one_in(3) {
+    if widest_only() || !own.cpu.isa.has_fma() || !dice.one_in(3) {
         return own;
     }
     let cpu = Cpu::typical(dice.pick(&Isa::ALL));
