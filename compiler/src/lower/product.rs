@@ -13,8 +13,11 @@ use crate::fuse::expr::{Element, Expr, Memory, Stage};
 use crate::fuse::index::{estimate, flatten, runs, separate};
 use crate::fuse::kernel::Product;
 
-/// The most rows of a task. Each word of B that is fetched then serves this many.
-const BLOCK_ROWS: usize = 24 * MAX_ROWS;
+/// A task has a tile's rows for each so many bytes of level 2 cache, where its part of A and its
+/// sums then stay. Each word of B that is fetched serves all of those rows.
+const CACHE_PER_TILE: usize = (512 << 10) / 24;
+/// Beyond this many tiles in a task, B is no longer what it waits for.
+const MOST_TILES: usize = 48;
 /// The most words of `k` in one call of the tile.
 const BLOCK_WORDS: usize = 384;
 /// The fewest and the most columns of a task.
@@ -61,7 +64,8 @@ impl Emitter<'_> {
             return self.block_product(product, format);
         }
         let (batch, m, n) = product.axes();
-        let (rows, blocks) = even_blocks(&m.extent, BLOCK_ROWS);
+        let height = (self.target.cpu.l2_bytes / CACHE_PER_TILE).min(MOST_TILES) * MAX_ROWS;
+        let (rows, blocks) = even_blocks(&m.extent, height);
         let others =
             batch.iter().map(|index| estimate(&index.extent)).product::<f64>() * estimate(&blocks);
         let mut columns = GROUP_COLUMNS[1];
@@ -70,7 +74,7 @@ impl Emitter<'_> {
         {
             columns /= 2;
         }
-        let most = m.extent.minimum(BLOCK_ROWS);
+        let most = m.extent.minimum(height);
         let space = self.workspace(product, &most, columns);
         let sums = self.reserve(most * (4 * space.columns));
         let (block, group) = (self.fresh(blocks), self.fresh(n.extent.ceil_div(space.columns)));
