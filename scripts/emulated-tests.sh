@@ -4,8 +4,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# Built as scripts/test.sh builds it, so that nothing is compiled twice.
-binary=$(cargo test --locked --workspace --all-features --test driver --no-run 2>&1 |
+# A few tests are built as scripts/test.sh builds them, so that nothing is compiled twice. All of
+# them would take too long without optimization.
+build=(--workspace --all-features)
+(($#)) || build=(--release -p tensorkiln -p tensorkiln-driver --features llvm)
+binary=$(cargo test --locked "${build[@]}" --test driver --no-run 2>&1 |
     sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
 # These start other programs, which would not be emulated.
 skipped=(--skip lifetimes:: --skip objects::)
