@@ -2,7 +2,7 @@
 
 use tensorkiln_ir::graph::{Binary, Reduction, Unary};
 use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Inst, Type, Var};
-use tensorkiln_ir::{Index, Op};
+use tensorkiln_ir::{Dim, Index, Op};
 
 use super::convert::literal;
 use super::cost::{Plan, plan};
@@ -161,12 +161,17 @@ impl Emitter<'_> {
         let identity = self.spread(identity);
         let ranges: Vec<Range> = indices.iter().map(Range::whole).collect();
         if let (Some(element), [range]) = (trace, &ranges[..]) {
-            return self.fold_over(range, 1, &[identity], |e, so_far| {
-                let value = e.value(stage, body);
-                let next = e.binary(reduction.binary(), stage.dtype(body), so_far[0], value);
-                e.store(element, next);
-                vec![next]
-            })[0];
+            let start = Some((reduction, identity));
+            let total = self.unless_empty(&ranges, start, |e| {
+                e.carry(range, 1, start, |e, so_far| {
+                    let (_, so_far) = so_far?;
+                    let value = e.value(stage, body);
+                    let next = e.binary(reduction.binary(), stage.dtype(body), so_far, value);
+                    e.store(element, next);
+                    Some((reduction, next))
+                })
+            });
+            return total.map_or(identity, |(_, total)| total);
         }
         let lane = match self.context.vector {
             Some(_) => None,
@@ -211,7 +216,27 @@ impl Emitter<'_> {
         if let Some(lane) = plan.lane {
             ranges[lane..].rotate_left(1);
         }
-        self.descend(stage, body, &ranges, plan.lane.is_some(), accumulator)
+        self.unless_empty(&ranges, accumulator, |e| {
+            e.descend(stage, body, &ranges, plan.lane.is_some(), accumulator)
+        })
+    }
+
+    /// Runs the loops of `body` only if each has a pass. A load that does not depend on a loop is
+    /// moved out of it, and its tensor may be as empty as the loop.
+    fn unless_empty(
+        &mut self,
+        ranges: &[Range],
+        accumulator: Accumulator,
+        body: impl Fn(&mut Self) -> Accumulator,
+    ) -> Accumulator {
+        let extents = ranges.iter().map(|range| &range.index.extent);
+        let least = self.dim(extents.fold(Dim::ONE, |least, extent| least.minimum(extent)));
+        let empty = self.b.compare_to(CompareOp::Lt, least, 1);
+        let results = self.branch(empty, |e, empty| {
+            let result = if empty { accumulator } else { body(e) };
+            result.iter().map(|&(_, value)| value).collect()
+        });
+        accumulator.map(|(reduction, _)| (reduction, results[0]))
     }
 
     fn descend(

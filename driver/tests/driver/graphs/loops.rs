@@ -167,3 +167,15 @@ fn a_signalling_nan_leaves_a_trivial_power_at_one() {
         Ok(vec![c.b.binary(Binary::Pow, base, exponent)?])
     });
 }
+
+/// An index into an empty tensor may simplify to one that no longer depends on its loop.
+#[test]
+fn nothing_is_read_for_a_loop_with_no_pass() {
+    check(|c| {
+        let (x, column) = (c.floats(&[0, 13, 2])?, c.input(DType::F32, &[2, 1], 0)?);
+        let negated = c.b.unary(Unary::Neg, x)?;
+        let none = c.b.broadcast_to(column, &[2.into(), Dim::ZERO])?;
+        let product = c.b.matmul(negated, none)?;
+        Ok(vec![c.b.cast(product, DType::U64)?, c.b.reduce(Reduction::Sum, x, &[0], false)?])
+    });
+}
