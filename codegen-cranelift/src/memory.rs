@@ -148,6 +148,31 @@ impl Translator<'_> {
                 let halves = self.widen(bytes, lanes.memory.is_signed())[0];
                 self.widen(halves, lanes.memory.is_signed())[0]
             }
+            (Memory::I8 | Memory::U8, stride) if self.isa != Isa::Sse2 => {
+                // Two loads of two lanes each, the second ending with the last lane.
+                let span = 3 * stride + 1;
+                let pieces = if span < 8 { types::F32X4 } else { types::F64X2 };
+                let size = pieces.lane_type().bytes() as usize;
+                let [low, high] = [0, span - size].map(|extra| {
+                    self.builder.ins().load(
+                        pieces.lane_type(),
+                        FLAGS,
+                        address,
+                        offset + extra as i32,
+                    )
+                });
+                let both = self.builder.ins().scalar_to_vector(pieces, low);
+                let both = self.builder.ins().insertlane(both, high, 1);
+                let places = [0, stride, 2 * size - 1 - stride, 2 * size - 1];
+                let repeated =
+                    self.pick_bytes(both, both, places.map(|at| [at as u8; 4]).as_flattened());
+                let (repeated, unused) =
+                    (self.cast(ty, repeated), self.builder.ins().iconst(types::I32, 24));
+                match lanes.memory.is_signed() {
+                    true => self.builder.ins().sshr(repeated, unused),
+                    false => self.builder.ins().ushr(repeated, unused),
+                }
+            }
             (Memory::Whole, 2) if width == 4 => {
                 // The second load overlaps the first, so that it ends with the last lane.
                 let [a, b] = [0, 12]
