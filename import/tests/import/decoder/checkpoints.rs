@@ -109,7 +109,8 @@ fn a_split_gguf_file_is_read_from_its_first_part() {
     let want = logits(&first.write_gguf(&folder.path().join("a.gguf"), F32), 6).unwrap();
     first.gguf_keys.insert("split.count".into(), 2.into());
     let tensors = first.tensors.split_off(9);
-    let second = Tiny { tensors, config: first.config.clone(), gguf_keys: first.gguf_keys.clone() };
+    let second =
+        Tiny { tensors, gguf_keys: first.gguf_keys.clone(), ..Tiny::new("llama", json!({})) };
     let first = first.write_gguf(&folder.path().join("a-00001-of-00002.gguf"), F32);
     assert_refused(logits(&first, 6), "a-00002-of-00002.gguf");
     let second = second.write_gguf(&folder.path().join("a-00002-of-00002.gguf"), F32);
