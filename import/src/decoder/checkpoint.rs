@@ -135,7 +135,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a GGUF file, a Hugging Face folder, or the folder of a `config.json`.
     pub fn open(path: &Path) -> Result<Self> {
-        let mut checkpoint = if path.is_dir() {
+        let checkpoint = if path.is_dir() {
             Self::open_folder(path)?
         } else if path.is_file()
             && matches!(&*crate::tensors::extension(path), "json" | "safetensors")
@@ -146,11 +146,6 @@ impl Checkpoint {
             Self::open_gguf(path)?
         };
         checkpoint.check_all_used().map_err(|error| error.at(path.display()))?;
-        // Vectors are read while compiling, and each read may map megabytes of their neighbours.
-        for tensor in checkpoint.tensors.values_mut().filter(|tensor| tensor.shape.len() == 1) {
-            let copy = Bytes::from_vec(tensor.bytes.to_vec());
-            std::mem::replace(&mut tensor.bytes, copy).release_pages();
-        }
         Ok(checkpoint)
     }
 
