@@ -30,9 +30,11 @@ fn maps() -> String {
     fs::read_to_string("/proc/self/maps").unwrap()
 }
 
+/// Without the pages of files, such as LLVM's own code, which come and go with the page cache.
 fn resident_bytes() -> usize {
     let counts = fs::read_to_string("/proc/self/statm").unwrap();
-    4096 * counts.split(' ').nth(1).unwrap().parse::<usize>().unwrap()
+    let pages: Vec<usize> = counts.split_whitespace().map(|count| count.parse().unwrap()).collect();
+    4096 * (pages[1] - pages[2])
 }
 
 #[test]
