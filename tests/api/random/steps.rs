@@ -65,9 +65,12 @@ impl Maker {
         let result = step(self, dice, x)?;
         let value =
             |symbol: &Symbol| Some(self.sizes.iter().find(|(own, _)| own == symbol)?.1 as i64);
+        // A body that nothing reads is dropped with its guards, where the interpreter runs it. So
+        // only outside any body may a guard be left to the call.
         let fails = self.b.graph().guards.iter().any(|guard| {
-            guard.condition.map(|size| size.eval(&value).map_or(size.clone(), Dim::from)).decide()
-                == Some(false)
+            let known =
+                guard.condition.map(|size| size.eval(&value).map_or(size.clone(), Dim::from));
+            known.decide().map_or(self.depth > 0, |holds| !holds)
         });
         // An unbounded size is no larger than the axis that it came from, and counts as a small one.
         let sizes = self
