@@ -51,9 +51,15 @@ sound: driver=dummy
 END
 # Debian's build starts in its debugger, and ends with an error when the machine turns off.
 echo continue >commands
+TERM=xterm bochs -q -f bochsrc -rc commands </dev/null &>/dev/null &
+emulator=$!
 # It draws its screen on a terminal of its own, and waits if nothing reads that.
-TERM=xterm stdbuf -oL bochs -q -f bochsrc -rc commands </dev/null 2>/dev/null |
-    sed --unbuffered -n 's/^Bochs connected to screen "\(.*\)".*/\1/p' |
-    { read -r screen && stty -F "$screen" raw -echo && cat "$screen" &>/dev/null; } || true
+until number=$(awk '/^tty-index/ { print $2 }' /proc/$emulator/fdinfo/* 2>/dev/null) && [[ $number ]]; do
+    kill -0 $emulator
+    sleep 1
+done
+stty -F "/dev/pts/$number" raw -echo
+cat "/dev/pts/$number" &>/dev/null || true
+wait $emulator || true
 cat console
 grep -q '^test result: ok' console
