@@ -23,11 +23,28 @@ pub struct Options {
     pub output_queries: bool,
 }
 
-/// Compiles `graph` for `target`.
+/// Calls its second argument once with each number below its first, on any threads.
+pub type Share<'a> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync));
+
+fn in_turn(count: usize, work: &(dyn Fn(usize) + Sync)) {
+    (0..count).for_each(work);
+}
+
+/// Compiles `graph` for `target`, on the calling thread.
 pub fn compile(graph: &Graph, target: &Target, options: &Options) -> Result<Program> {
+    compile_on(graph, target, options, &in_turn)
+}
+
+/// Compiles `graph` for `target`. Its kernels are lowered through `share`.
+pub fn compile_on(
+    graph: &Graph,
+    target: &Target,
+    options: &Options,
+    share: Share<'_>,
+) -> Result<Program> {
     let graph = optimize(graph, &target.cpu, options.strict)?;
-    // Fuses and lowers each body as it comes to it.
-    let program = schedule::schedule(&graph, target, options, true)?;
+    // Fuses each body as it comes to it, and then lowers the kernels.
+    let program = schedule::schedule(&graph, target, options, true, share)?;
     Ok(entry::add_entry(schedule::plan_arena(program), options))
 }
 
@@ -36,7 +53,7 @@ pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
     // Whether rounding may change was settled by the passes that wrote the recipe.
     let options = Options { strict: true, ..Options::default() };
     let graph = passes::isolate(&*passes::split_long_nodes(graph)?)?;
-    let program = schedule::schedule(&graph, target, &options, false)?;
+    let program = schedule::schedule(&graph, target, &options, false, &in_turn)?;
     Ok(entry::add_entry(schedule::plan_arena(program), &options))
 }
 

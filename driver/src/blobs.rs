@@ -1,25 +1,23 @@
 //! Makes a program's blobs, or finds them where another program already has.
 //!
-//! Each distinct recipe is compiled once, with Cranelift for this processor. The new blobs of one
-//! program are slices of one allocation, which huge pages fill several times faster than small ones.
+//! The new blobs of one program are slices of one allocation, which huge pages fill several times
+//! faster than small ones.
 
-use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::program::Blob;
-use tensorkiln_ir::{Array, Bytes, Error, Graph, Isa, Result, Target, WeakBytes};
-use tensorkiln_runtime::{Buffer, CallOptions, Executable, Input, Settings, host_cpu};
+use tensorkiln_ir::{Array, Bytes, Error, Graph, Isa, Result, WeakBytes};
+use tensorkiln_runtime::Buffer;
 
-use crate::jit::{Job, generate};
-use crate::{Backend, verified};
+use crate::jit::Job;
+use crate::recipe::Recipe;
 
 /// A source up to this size is known by its contents, since the compiler may fold it anew.
 const COPIED_BYTES: usize = 64 << 10;
 /// A blob up to this size is made by one thread, beside the others.
 const SHARED_OUT_BYTES: usize = 8 << 20;
-/// A recipe keeps an arena up to this size for the next weight of its shape.
-const KEPT_ARENA_BYTES: usize = 2 << 20;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Source {
@@ -63,7 +61,7 @@ struct Missing<'a> {
 pub(crate) struct Blobs<'a> {
     table: Vec<Found>,
     missing: Vec<Missing<'a>>,
-    recipes: Vec<OnceLock<Result<Executable>>>,
+    recipes: Vec<Recipe<'a>>,
     memory: Buffer,
     max_isa: Option<Isa>,
 }
@@ -71,7 +69,8 @@ pub(crate) struct Blobs<'a> {
 impl<'a> Blobs<'a> {
     pub(crate) fn plan(blobs: &'a [Blob], max_isa: Option<Isa>) -> Result<Self> {
         let (mut table, mut missing, mut end) = (Vec::new(), Vec::new(), 0);
-        let (mut recipes, mut planned) = (FxHashMap::default(), FxHashMap::default());
+        let (mut numbers, mut planned) = (FxHashMap::default(), FxHashMap::default());
+        let mut recipes = Vec::new();
         for blob in blobs {
             let (graph, sources) = match blob {
                 Blob::Original(bytes) => {
@@ -100,14 +99,16 @@ impl<'a> Blobs<'a> {
                 bytes.ok_or_else(|| Error::new("a recipe has no output of a fixed size"))?;
             let position = *planned.entry(key.clone()).or_insert(missing.len());
             if position == missing.len() {
-                let next = recipes.len();
-                let recipe = *recipes.entry(graph).or_insert(next);
+                let recipe = *numbers.entry(graph).or_insert_with(|| {
+                    recipes.push(Recipe::new(graph));
+                    recipes.len() - 1
+                });
+                recipes[recipe].uses += 1;
                 missing.push(Missing { key, sources, recipe, offset: end, bytes });
                 end += bytes.next_multiple_of(ALIGNMENT);
             }
             table.push(Found::Missing(position));
         }
-        let recipes = recipes.iter().map(|_| OnceLock::new()).collect();
         Ok(Self { table, missing, recipes, memory: Buffer::zeroed(end)?, max_isa })
     }
 
@@ -122,12 +123,7 @@ impl<'a> Blobs<'a> {
             rest = after;
             let recipe = &self.recipes[blob.recipe];
             let job = Box::new(move || {
-                let recipe = recipe.get_or_init(|| compile_recipe(&blob.key.0, max_isa, threads));
-                let call = recipe
-                    .as_ref()
-                    .map_err(Error::clone)?
-                    .prepare(blob.sources.iter().map(Input::from));
-                call?.run_into([&mut output[..blob.bytes]], CallOptions::default())?;
+                recipe.run(blob.sources, &mut output[..blob.bytes], max_isa, threads)?;
                 // A small source's pages are mostly those of others, which may be in use.
                 let large =
                     blob.sources.iter().map(Array::bytes).filter(|it| it.len() > COPIED_BYTES);
@@ -167,19 +163,4 @@ impl<'a> Blobs<'a> {
         });
         table.collect()
     }
-}
-
-fn compile_recipe(graph: &Graph, max_isa: Option<Isa>, threads: usize) -> Result<Executable> {
-    let target = Target::narrow(host_cpu(max_isa)?, tensorkiln_runtime::wide::OPTIMIZED);
-    let program = verified(tensorkiln_compiler::compile_recipe(graph, &target)?)?;
-    let code = generate(&program.module, target.cpu.isa, Backend::Cranelift)?;
-    let mut blobs = Blobs::plan(&program.blobs, max_isa)?;
-    blobs.jobs(1)?.into_iter().try_for_each(|job| job())?;
-    let blobs = blobs.finish();
-    Executable::new(
-        program,
-        code,
-        blobs,
-        Settings { threads, keep_arena_bytes: KEPT_ARENA_BYTES, ..Settings::default() },
-    )
 }

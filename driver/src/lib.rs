@@ -9,9 +9,10 @@ mod cache;
 mod inspect;
 mod jit;
 mod options;
+mod recipe;
 mod tiering;
 
-use tensorkiln_ir::{Graph, Program, Result};
+use tensorkiln_ir::{Graph, Program, Result, Target};
 
 pub use cache::{Cache, DEFAULT_CACHE_BYTES};
 pub use inspect::{Listing, explain, listing};
@@ -20,6 +21,9 @@ pub use options::{Backend, Options};
 pub use tensorkiln_runtime as runtime;
 pub use tiering::Compiled;
 
+/// Fewer kernels than this are lowered sooner than a worker wakes.
+const PARALLEL_KERNELS: usize = 4;
+
 /// Compiles `graph` for this processor.
 pub fn compile(graph: &Graph, options: &Options) -> Result<Compiled> {
     Compiled::new(graph, options)
@@ -27,8 +31,20 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Compiled> {
 
 /// The program that [`compile`] would start with, without machine code or packed weights.
 pub fn lower(graph: &Graph, options: &Options) -> Result<Program> {
-    let program = tensorkiln_compiler::compile(graph, &options.target()?, &options.for_compiler())?;
-    verified(program)
+    lower_on(options.settings.threads, graph, &options.target()?, &options.for_compiler())
+}
+
+fn lower_on(
+    threads: usize,
+    graph: &Graph,
+    target: &Target,
+    options: &tensorkiln_compiler::Options,
+) -> Result<Program> {
+    let share = |count: usize, work: &(dyn Fn(usize) + Sync)| {
+        let threads = if count < PARALLEL_KERNELS { 1 } else { threads };
+        runtime::pool::map(threads, (0..count).collect(), work);
+    };
+    verified(tensorkiln_compiler::compile_on(graph, target, options, &share)?)
 }
 
 /// Only builds with debug assertions pay for the verifier.

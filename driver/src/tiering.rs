@@ -10,7 +10,7 @@ use std::thread;
 use tensorkiln_ir::{Error, Graph, Result};
 use tensorkiln_runtime::Executable;
 
-use crate::{Backend, Options, jit, lower};
+use crate::{Backend, Options, jit, lower, lower_on};
 
 /// LLVM recurses deeply.
 const STACK_BYTES: usize = 8 << 20;
@@ -77,7 +77,10 @@ fn compile_in_background(graph: &Graph, options: &Options, wanted: &Weak<Upgrade
     if wanted.strong_count() == 0 {
         return;
     }
-    let compile = || jit::load_on(1, lower(graph, options)?, options);
+    let compile = || {
+        let program = lower_on(1, graph, &options.target()?, &options.for_compiler())?;
+        jit::load_on(1, program, options)
+    };
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(compile));
     if let Some(upgrade) = wanted.upgrade() {
         let _ = upgrade

@@ -1,35 +1,49 @@
 //! One call of a kernel: its record in params, its blobs, and the function that it shares with
 //! every kernel like it.
 
-use std::sync::Arc;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::program::{Action, Blob, Buffer, Call};
-use tensorkiln_ir::{Array, Graph, Program, Result, Target, Value};
+use tensorkiln_ir::{Array, Dim, Graph, Program, Result, Target, Value};
 
 use super::Scheduler;
 use crate::fuse::expr::Expr;
 use crate::fuse::kernel::{Body, Kernel, Role};
 use crate::lower::{Blueprint, Lowered, Routine, Source, lower};
-use crate::weights;
+use crate::{Share, weights};
 
 /// A constant up to this size is copied into each record that needs it. A larger one is a blob.
 const RECORD_BYTES: usize = 8192;
 
 #[derive(Default)]
 pub struct Calls {
-    lowered: Vec<Lowered>,
+    /// Each distinct kernel, with its number.
     known: FxHashMap<Blueprint, usize>,
     /// The position of each blob, by its recipe and its sources.
     blobs: FxHashMap<(Option<Arc<Graph>>, Vec<Array>), usize>,
 }
 
 impl Calls {
-    /// Moves the functions into `program`, with each micro-kernel that they call.
-    pub fn finish(self, program: &mut Program, target: &Target) {
+    /// Lowers the kernels into `program`, with each micro-kernel that they call, and tells the calls
+    /// what their functions need.
+    pub fn finish(self, program: &mut Program, target: &Target, strict: bool, share: Share<'_>) {
+        let mut kernels: Vec<_> = self.known.iter().collect();
+        kernels.sort_unstable_by_key(|&(_, &number)| number);
+        let results: Vec<_> = kernels.iter().map(|_| OnceLock::new()).collect();
+        share(kernels.len(), &|number| {
+            let blueprint = kernels[number].0;
+            let name = name_of(&blueprint.body, number);
+            results[number].get_or_init(|| lower(blueprint, &name, target, strict));
+        });
+        let all: Vec<Lowered> = results.into_iter().filter_map(OnceLock::into_inner).collect();
+        let by_name = all.iter().map(|lowered| (&*lowered.function.name, lowered)).collect();
+        complete(&mut program.sequence, &by_name);
+
         let mut routines: Vec<Routine> = Vec::new();
-        for lowered in self.lowered {
+        for lowered in all {
             program.module.functions.push(lowered.function);
             for routine in lowered.routines {
                 if !routines.contains(&routine) {
@@ -41,6 +55,24 @@ impl Calls {
             .module
             .functions
             .extend(routines.into_iter().map(|routine| routine.generate(target)));
+    }
+}
+
+fn complete(actions: &mut [Action], by_name: &FxHashMap<&str, &Lowered>) {
+    for action in actions {
+        match action {
+            Action::CallFunction(call) | Action::TransposeTensor(call) => {
+                let lowered = by_name[&*call.func_name];
+                call.sizes.clone_from(&lowered.sizes);
+                call.tasks = lowered.tasks.clone();
+                call.scratch_bytes = lowered.scratch_bytes.clone();
+                call.operations = lowered.operations.clone();
+                call.cycles = lowered.cycles.clone();
+            }
+            Action::If { arms, .. } => arms.iter_mut().for_each(|arm| complete(arm, by_name)),
+            Action::While { body, .. } => complete(body, by_name),
+            _ => {}
+        }
     }
 }
 
@@ -56,8 +88,8 @@ fn is_transposition(body: &Body) -> bool {
     }
 }
 
-fn kind_of(body: &Body) -> &'static str {
-    match body {
+fn name_of(body: &Body, number: usize) -> String {
+    let kind = match body {
         Body::Loops(_) if is_transposition(body) => "transpose",
         Body::Loops(loops) if loops.ordered => "scatter",
         Body::Loops(loops) if loops.stages.len() > 1 => "rows",
@@ -68,7 +100,8 @@ fn kind_of(body: &Body) -> &'static str {
         Body::RowBlock(_) => "row_block",
         Body::Sort { .. } => "sort",
         Body::Records { .. } => "quantize",
-    }
+    };
+    format!("{kind}_{number}")
 }
 
 impl Scheduler<'_> {
@@ -105,25 +138,23 @@ impl Scheduler<'_> {
         self.program.params.resize(end, 0);
 
         let transposes = is_transposition(&kernel.body);
-        let Calls { lowered, known, .. } = &mut self.calls;
-        let shared =
-            *known.entry(Blueprint { body: kernel.body, slots }).or_insert_with_key(|blueprint| {
-                let name = format!("{}_{}", kind_of(&blueprint.body), lowered.len());
-                lowered.push(lower(blueprint, &name, self.target, self.options.strict));
-                lowered.len() - 1
-            });
-        let lowered = &lowered[shared];
+        let (blueprint, next) = (Blueprint { body: kernel.body, slots }, self.calls.known.len());
+        let entry = self.calls.known.entry(blueprint);
+        let number = if let Entry::Occupied(known) = &entry { *known.get() } else { next };
+        let func_name = name_of(&entry.key().body, number);
+        entry.or_insert(number);
         let call = Call {
             origins: kernel.origins,
-            func_name: lowered.function.name.clone(),
+            func_name,
             inputs,
             outputs,
-            sizes: lowered.sizes.clone(),
             param_start_offset,
-            tasks: lowered.tasks.clone(),
-            scratch_bytes: lowered.scratch_bytes.clone(),
-            operations: lowered.operations.clone(),
-            cycles: lowered.cycles.clone(),
+            // `finish` fills these in.
+            sizes: Vec::new(),
+            tasks: Dim::ZERO,
+            scratch_bytes: Dim::ZERO,
+            operations: Dim::ZERO,
+            cycles: Dim::ZERO,
             status_base: self.program.faults.len() as i32,
             faults: kernel.faults.len(),
         };

@@ -14,8 +14,8 @@ use tensorkiln_ir::{Dim, Graph, Program, Result, Symbol, Target, TensorType, Val
 pub use self::arena::plan_arena;
 use self::body::Body;
 use self::calls::Calls;
-use crate::Options;
 use crate::weights::before_reshapes;
+use crate::{Options, Share};
 
 /// A program under construction.
 struct Scheduler<'a> {
@@ -46,6 +46,7 @@ pub fn schedule(
     target: &Target,
     options: &Options,
     recipes: bool,
+    share: Share<'_>,
 ) -> Result<Program> {
     let typed = |ports: &[Port]| -> Vec<(String, TensorType)> {
         ports.iter().map(|port| (port.name.clone(), graph[port.value].ty.clone())).collect()
@@ -103,7 +104,7 @@ pub fn schedule(
         body.copy(from, to);
     }
     scheduler.program.sequence = body.finish();
-    scheduler.calls.finish(&mut scheduler.program, target);
+    scheduler.calls.finish(&mut scheduler.program, target, options.strict, share);
     Ok(scheduler.program)
 }
 

@@ -27,7 +27,7 @@ pub(crate) use params::write_header;
 
 use crate::blobs::Blobs;
 use crate::jit::{compile_functions, run_jobs};
-use crate::{Backend, verified};
+use crate::{Backend, lower_on};
 
 /// What to build.
 #[derive(Clone, Debug)]
@@ -71,10 +71,10 @@ pub fn build(graph: &Graph, request: &Request) -> Result<Artifacts> {
     let options =
         tensorkiln_compiler::Options { strict, output_queries: true, ..Default::default() };
     let target = backend.target(machine.cpu, false)?;
-    let mut program = verified(tensorkiln_compiler::compile(graph, &target, &options)?)?;
+    let threads = pool::default_threads();
+    let mut program = lower_on(threads, graph, &target, &options)?;
 
     let mut blobs = Blobs::plan(&program.blobs, None)?;
-    let threads = pool::default_threads();
     run_jobs(threads, blobs.jobs(threads)?)?;
     let (params, layout) = params::assemble(&program, &blobs.finish(), request);
 

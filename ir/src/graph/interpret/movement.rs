@@ -49,29 +49,51 @@ pub(super) fn view(op: &Op, x: &Array, shape: Vec<usize>) -> Result<Array> {
         }
         _ => steps.iter_mut().zip(x.shape()).filter(|(_, n)| **n == 1).for_each(|(s, _)| *s = 0),
     }
-    let (width, source) = (x.dtype().size(), &x.bytes()[..]);
-    // Trailing axes that are contiguous in the source are copied as one run.
-    let (mut outer, mut run) = (shape.len(), 1);
-    while outer > 0 && (steps[outer - 1] == run as i64 || shape[outer - 1] == 1) {
-        outer -= 1;
-        run *= shape[outer];
-    }
-    let mut bytes = Vec::with_capacity(shape.iter().product::<usize>() * width);
-    if run > 0 {
-        walk(&shape[..outer], start, &steps, |at| {
-            bytes.extend_from_slice(&source[at * width..(at + run) * width]);
-        });
-    }
+    let mut bytes = vec![0; shape.iter().product::<usize>() * x.dtype().size()];
+    copy((&mut bytes, 0, &strides(&shape)), (x, start, &steps), &shape);
     Array::new(x.dtype(), shape, Bytes::from_vec(bytes))
 }
 
-/// Writes the elements of `part` to the places in `whole` that `start` and `strides` give.
-fn place(whole: &mut [u8], part: &Array, start: i64, strides: &[i64]) {
-    let width = part.dtype().size();
-    let mut elements = part.bytes().chunks_exact(width);
-    walk(part.shape(), start, strides, |at| {
-        whole[at * width..][..width].copy_from_slice(elements.next().unwrap_or_default());
+/// Copies the elements of `shape`. Each side says where its first one is, and its strides.
+fn copy(
+    (to, to_start, to_strides): (&mut [u8], i64, &[i64]),
+    (from, from_start, from_strides): (&Array, i64, &[i64]),
+    shape: &[usize],
+) {
+    fn row<const WIDTH: usize>(to: &mut [u8], from: &[u8], mut at: [i64; 2], axis: Axis) {
+        let (to, from) = (to.as_chunks_mut::<WIDTH>().0, from.as_chunks::<WIDTH>().0);
+        for _ in 0..axis.size {
+            to[at[0] as usize] = from[at[1] as usize];
+            at = [0, 1].map(|side| at[side].wrapping_add(axis.strides[side]));
+        }
+    }
+    #[derive(Clone, Copy)]
+    struct Axis {
+        size: usize,
+        strides: [i64; 2],
+    }
+    if shape.contains(&0) {
+        return;
+    }
+    // The longest axis is the inner loop, so that few steps of the walk are needed.
+    let mut outer = shape.to_vec();
+    let longest = (0..shape.len()).max_by_key(|&axis| shape[axis]);
+    let inner = longest.map_or(Axis { size: 1, strides: [0, 0] }, |axis| Axis {
+        size: std::mem::replace(&mut outer[axis], 1),
+        strides: [to_strides[axis], from_strides[axis]],
     });
+    let row = [row::<1>, row::<2>, row::<4>, row::<8>][from.dtype().size().ilog2() as usize];
+    let (source, mut firsts) = (&from.bytes()[..], Vec::new());
+    walk(&outer, from_start, from_strides, |at| firsts.push(at as i64));
+    let mut firsts = firsts.into_iter();
+    walk(&outer, to_start, to_strides, |at| {
+        row(to, source, [at as i64, firsts.next().unwrap_or_default()], inner);
+    });
+}
+
+/// Writes the elements of `part` to the places in `whole` that `start` and `steps` give.
+fn place(whole: &mut [u8], part: &Array, start: i64, steps: &[i64]) {
+    copy((whole, start, steps), (part, 0, &strides(part.shape())), part.shape());
 }
 
 pub(super) fn pad(
