@@ -11,6 +11,9 @@ use super::normalize::normalize;
 /// The most elements of a value that one row keeps in scratch: it should stay in level 2 cache.
 const ROW_ELEMENTS: f64 = 65536.0;
 
+/// Rows that are neighbours in memory run about this many at once, one in each lane.
+const SIDE_BY_SIDE: f64 = 32.0;
+
 /// A kernel of up to this many iterations may give up all of its parallel rows.
 const SERIAL_WORK: f64 = 16384.0;
 
@@ -118,7 +121,11 @@ impl Draft {
             reread = true;
         }
         let fits = |shape: &[Dim], index: &[Dim]| {
-            estimate(&Dim::product(&row_shape(&rows, shape, index))) <= ROW_ELEMENTS
+            let row = row_shape(&rows, shape, index);
+            let innermost = (0..shape.len()).rfind(|&axis| shape[axis] != 1);
+            let across_lanes = innermost.is_some_and(|axis| row[axis] == 1);
+            estimate(&Dim::product(&row)) * if across_lanes { SIDE_BY_SIDE } else { 1.0 }
+                <= ROW_ELEMENTS
         };
         let cached = self.locals.iter().all(|local| fits(&local.ty.shape, &local.accesses[0].2));
         let small = self.work.max(estimate(&Dim::product(shape))) <= SERIAL_WORK;

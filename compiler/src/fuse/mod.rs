@@ -323,7 +323,10 @@ impl Fuser<'_> {
 
     /// Starts a kernel whose loops run over `shape`.
     fn open_kernel(&mut self, root: Value, shape: &[Dim]) -> Use {
-        let work = self.analysis.own_work(self.graph, root).max(estimate(&Dim::product(shape)));
+        // A copy's kernel is the one that computes its operand.
+        let node = &self.graph[root];
+        let worker = if node.op == Op::Contiguous { node.operands[0] } else { root };
+        let work = self.analysis.own_work(self.graph, worker).max(estimate(&Dim::product(shape)));
         let mut draft = Draft::new(root, work);
         let indices: Vec<_> = shape.iter().map(|size| draft.fresh(size)).collect();
         draft.rows = indices.iter().filter(|index| index.extent != 1).cloned().collect();

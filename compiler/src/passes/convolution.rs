@@ -33,6 +33,7 @@ pub fn choose_layouts(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
             as_product(new, cpu, conv, x, filter, &shape)?
         };
         let result = new.reshape(result, shape)?;
+        new.convolved.insert(result);
         new.sinks_permutations = true;
         new.permute(result, [0, spatial + 1].into_iter().chain(1..=spatial)).map(Some)
     })

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::graph::{Binary, Port};
 use tensorkiln_ir::{Array, DType, Dim, Graph, Node, Op, Origin, Result, Scalar, Value};
 
@@ -15,6 +15,9 @@ pub struct Rewriter {
     pub origin: Origin,
     /// Whether elementwise work moves below permutations: see [`sink`](super::sink).
     pub sinks_permutations: bool,
+    /// The results of convolutions, with their channels last, and what was made from them below a
+    /// permutation.
+    pub convolved: FxHashSet<Value>,
     known: FxHashMap<(Op, Vec<Value>), Value>,
     constant: Vec<bool>,
 }
@@ -35,6 +38,7 @@ pub fn rewrite(
         graph: new,
         origin: "".into(),
         sinks_permutations: false,
+        convolved: FxHashSet::default(),
         known: FxHashMap::default(),
         constant: Vec::new(),
     };

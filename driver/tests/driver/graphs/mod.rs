@@ -2,6 +2,7 @@
 
 mod control;
 mod fusion;
+mod layouts;
 mod loops;
 mod math;
 mod products;
