@@ -170,6 +170,14 @@ pub struct Arguments {
     pub c_stride: isize,
     /// Whether to add to the sums, rather than replace them.
     pub accumulate: usize,
-    /// The B that the next call will read first, to prefetch. It may be any address.
-    pub upcoming: *const u8,
+    /// Where the tiles of the first panel start to prefetch. It may be any address.
+    pub ahead: *const u8,
+    /// From there to where those of the next panel start.
+    pub ahead_stride: isize,
+    /// Where those of the last panel start instead.
+    pub last_ahead: *const u8,
+    /// From one prefetch to the next: at most a line, in each pass of the innermost loop.
+    pub pace: usize,
+    /// From each prefetched address to a second one.
+    pub beside: isize,
 }

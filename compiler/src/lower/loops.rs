@@ -43,22 +43,15 @@ impl Emitter<'_> {
             .min_by(|a, b| a.0.total_cmp(&b.0));
         let (loops, extra) =
             best.map_or((loops.clone(), Vec::new()), |(_, loops, extra)| (loops, extra));
-        self.reserve_locals(&loops);
-        self.tasks(&loops.rows, |e, _| e.row(&loops, &extra))
-    }
-
-    pub fn reserve_locals(&mut self, loops: &Loops) {
         for (local, (dtype, count)) in loops.locals.iter().enumerate() {
             let address = self.reserve(count * dtype.size());
             self.memories.insert(Memory::Local(local), (address, *dtype));
         }
-    }
-
-    /// Runs the stages for the row that is bound, or for the rows of `extra`.
-    pub fn row(&mut self, loops: &Loops, extra: &[Range]) {
-        for stage in &loops.stages {
-            self.nest(stage, &[&ranges(stage), extra].concat());
-        }
+        self.tasks(&loops.rows, |e, _| {
+            for stage in &loops.stages {
+                e.nest(stage, &[&ranges(stage)[..], &extra].concat());
+            }
+        })
     }
 
     fn single_stage(&mut self, stage: &Stage, ordered: bool) -> Dim {

@@ -10,12 +10,14 @@ mod emitter;
 mod evaluate;
 mod lanes;
 mod loops;
+mod prefetch;
 mod product;
 mod row_block;
 mod sort;
 mod strips;
 mod sweep;
 mod tile;
+mod transpose;
 mod winograd;
 
 use tensorkiln_ir::kernel::{Access, Builder, Function, Type};

@@ -2,6 +2,9 @@
 //!
 //! A task is a block of rows by a group of panels. Its sums build up in scratch over blocks of `k`
 //! small enough that a panel's part stays in level 1 cache while all rows pass it.
+//!
+//! Where all of B stays in level 2 cache, a task is a few whole rows instead. Their sums then stay in
+//! level 1, and the tile has time to prefetch what the epilogue will read and write.
 
 use tensorkiln_ir::kernel::{Access, Callee, CompareOp, Type, Var};
 use tensorkiln_ir::{DType, Dim};
@@ -25,6 +28,14 @@ pub const GROUP_COLUMNS: [usize; 2] = [64, 256];
 /// Groups shrink until there are this many tasks, so that threads can share them evenly.
 const ENOUGH_TASKS: f64 = 12.0;
 
+/// Weights stay in level 2 cache, beside the rows that pass, if they fill at most this share of it.
+const RESIDENT_SHARE: f64 = 0.6;
+/// The sums of a task over such weights, and its fewest rows.
+const RESIDENT_SUMS: usize = 6144;
+const RESIDENT_ROWS: usize = 4 * MAX_ROWS;
+/// The first of those tasks waits for the weights, so there must be this many.
+const RESIDENT_TASKS: usize = 8;
+
 /// The rows of each block when `rows` are cut evenly into whole tiles, and the number of blocks.
 pub fn even_blocks(rows: &Dim, most: usize) -> (Dim, Dim) {
     let size = rows.ceil_div(rows.ceil_div(most)).round_up(MAX_ROWS).minimum(most);
@@ -45,6 +56,8 @@ pub struct Workspace<'a> {
     row_table: Var,
     /// The columns of a group.
     pub columns: usize,
+    /// Whether all of B stays in cache, and a group has all columns.
+    resident: bool,
 }
 
 impl Workspace<'_> {
@@ -64,18 +77,12 @@ impl Emitter<'_> {
             return self.block_product(product, format);
         }
         let (batch, m, n) = product.axes();
-        let height = (self.target.cpu.l2_bytes / CACHE_PER_TILE).min(MOST_TILES) * MAX_ROWS;
+        let resident = self.resident_task(product);
+        let (height, columns) = resident.unwrap_or_else(|| self.streaming_task(product));
         let (rows, blocks) = even_blocks(&m.extent, height);
-        let others =
-            batch.iter().map(|index| estimate(&index.extent)).product::<f64>() * estimate(&blocks);
-        let mut columns = GROUP_COLUMNS[1];
-        while columns > GROUP_COLUMNS[0]
-            && others * (estimate(&n.extent) / columns as f64) < ENOUGH_TASKS
-        {
-            columns /= 2;
-        }
         let most = m.extent.minimum(height);
         let space = self.workspace(product, &most, columns);
+        let space = Workspace { resident: resident.is_some(), ..space };
         let sums = self.reserve(most * (4 * space.columns));
         let (block, group) = (self.fresh(blocks), self.fresh(n.extent.ceil_div(space.columns)));
         let (rows, columns) =
@@ -97,6 +104,36 @@ impl Emitter<'_> {
             e.find_rows(&space, &rows);
             e.multiply(&space, &rows, &columns, panels, sums);
         })
+    }
+
+    /// The most rows and columns of a task, if all of B can stay in cache and that pays.
+    fn resident_task(&self, product: &Product) -> Option<(usize, usize)> {
+        let (_, m, n) = product.axes();
+        let columns = n.extent.as_usize()?.max(1).next_multiple_of(product.width);
+        let bytes = estimate(&product.k.extent) * (columns * product.kind.panel_word().1) as f64;
+        let share = bytes / self.target.cpu.l2_bytes as f64;
+        let fits = share <= RESIDENT_SHARE && columns <= 4 * GROUP_COLUMNS[1];
+        // Symbolic rows may turn out to be few, which costs little only if B is small.
+        let fewest = m.extent.evaluate(&mut |_| Some(1)).unwrap_or(0) as f64;
+        let rows = if share <= RESIDENT_SHARE / 8.0 { estimate(&m.extent) } else { fewest };
+        let most = rows as usize / RESIDENT_TASKS;
+        let height = (RESIDENT_SUMS / columns).max(RESIDENT_ROWS).min(most) / MAX_ROWS * MAX_ROWS;
+        (product.packed && fits && height >= RESIDENT_ROWS).then_some((height, columns))
+    }
+
+    /// The most rows and columns of a task that streams its part of B.
+    fn streaming_task(&self, product: &Product) -> (usize, usize) {
+        let (batch, m, n) = product.axes();
+        let height = (self.target.cpu.l2_bytes / CACHE_PER_TILE).min(MOST_TILES) * MAX_ROWS;
+        let others = batch.iter().map(|index| estimate(&index.extent)).product::<f64>()
+            * estimate(&even_blocks(&m.extent, height).1);
+        let mut columns = GROUP_COLUMNS[1];
+        while columns > GROUP_COLUMNS[0]
+            && others * (estimate(&n.extent) / columns as f64) < ENOUGH_TASKS
+        {
+            columns /= 2;
+        }
+        (height, columns)
     }
 
     pub fn workspace<'p>(
@@ -129,6 +166,7 @@ impl Emitter<'_> {
             tap_table,
             row_table,
             columns,
+            resident: false,
         }
     }
 
@@ -148,9 +186,9 @@ impl Emitter<'_> {
         let first = Dim::from(&panel) * width;
         let part = columns.part(&panel, width);
         let offset = &first * &k.extent + Dim::from(k) * width + part.position();
-        let mut copy = Stage::default();
+        let (mut copy, packed) = (Stage::default(), Element { memory, offset });
         let value = copy.push(Expr::Load(product.b.clone()), DType::F32);
-        copy.push(Expr::Keep(Element { memory, offset }, value), DType::F32);
+        copy.push(Expr::Keep(packed.clone(), value), DType::F32);
         self.each(&Range::whole(&panel), |e| {
             // The tile multiplies the unused columns too, and denormals there would slow it.
             let short = e.dim(&part.length);
@@ -161,7 +199,17 @@ impl Emitter<'_> {
                 let bytes = e.dim(&k.extent * (4 * width));
                 e.b.call(Callee::External("memset".to_owned()), &[start, zero, bytes], Type::I64);
             });
-            e.nest(&copy, &[Range::whole(k), part.clone()]);
+            // Where B lies along k, whole squares are transposed in registers.
+            let along_k = product.b.offset.linear_in(k).is_some_and(|(_, step)| step == 1);
+            let mut rest = part.clone();
+            if along_k && is_multiple(&k.extent, 4) && e.memories[&product.b.memory].1 == DType::F32
+            {
+                let done = e.transpose(&product.b, &packed, k, &part);
+                rest = Range { start: &part.start + &done, length: &part.length - done, ..rest };
+            }
+            if rest.length != 0 {
+                e.nest(&copy, &[Range::whole(k), rest]);
+            }
         });
     }
 
@@ -221,6 +269,12 @@ impl Emitter<'_> {
             );
             let left = e.dim(&block.extent - &block);
             let is_last = e.b.compare_to(CompareOp::Eq, left, 1);
+            let upcoming = e.b.select(is_last, next_group, next_block);
+            let for_epilogue = space.resident.then(|| e.prefetch_epilogue(product, rows));
+            let prefetch = for_epilogue.flatten().unwrap_or_else(|| {
+                let stride = space.panel_bytes();
+                e.prefetch_panels((product.kind, width), (b, &stride), &rows.length, upcoming)
+            });
             let arguments = fields!(Arguments {
                 a_rows: space.row_table,
                 rows: e.dim(&rows.length),
@@ -235,7 +289,11 @@ impl Emitter<'_> {
                 c: sums,
                 c_stride: e.dim(&stride),
                 accumulate: e.dim(&block),
-                upcoming: e.b.select(is_last, next_group, next_block),
+                ahead: prefetch.ahead,
+                ahead_stride: prefetch.ahead_stride,
+                last_ahead: prefetch.last_ahead,
+                pace: prefetch.pace,
+                beside: prefetch.beside,
             });
             e.call(
                 Routine::Tile { kind: product.kind, width, dense: space.a_step == 4 },

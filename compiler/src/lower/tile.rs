@@ -23,6 +23,8 @@ struct Tiles<'a> {
     panel_stride: Var,
     c_stride: Var,
     accumulate: Var,
+    pace: Var,
+    beside: Var,
 }
 
 /// Where one tile reads and writes.
@@ -31,8 +33,8 @@ struct Corner {
     a_rows: Var,
     b: Var,
     c: Var,
-    /// The next line to prefetch, and the distance to the one after.
-    ahead: Option<(Var, Var)>,
+    /// The next line to prefetch.
+    ahead: Option<Var>,
 }
 
 pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bool) -> Function {
@@ -55,7 +57,11 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
             c,
             c_stride,
             accumulate,
-            upcoming
+            ahead,
+            ahead_stride,
+            last_ahead,
+            pace,
+            beside
         }
     );
     let a_step = if dense { f.int(4) } else { a_step };
@@ -74,6 +80,8 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
         panel_stride,
         c_stride,
         accumulate,
+        pace,
+        beside,
     };
     let panel = |f: &mut Builder, index: Var| {
         let distance = f.mul(index, panel_stride);
@@ -95,29 +103,23 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
         done = end;
     }
     f.otherwise(&mut open, &[]);
-    // Together, a panel's tiles prefetch all of the next one.
-    let (line, bytes) = (f.int(64), f.int(unroll as i64 * panel_row - 1));
-    let (padded, most) = (f.plus(rows, MAX_ROWS as i64 - 1), f.int(MAX_ROWS as i64));
-    let count = f.div(padded, most);
-    let share = f.div(bytes, count);
-    let share = f.plus(share, 1);
-    let pace = f.min(share, line);
     let vectors = (1..=target.registers / 8)
         .rev()
         .find(|&vectors| across.is_multiple_of(vectors))
         .unwrap_or(1);
     f.each(zero, panels, 1, |f, index| {
         let (whole, following) = (panel(f, index), f.plus(index, 1));
-        let (more, next) =
-            (f.compare(CompareOp::Lt, following, panels), f.add(whole.b, panel_stride));
-        let (ahead, end) = (f.select(more, next, upcoming), f.int(width as i64));
+        let (more, passed) =
+            (f.compare(CompareOp::Lt, following, panels), f.mul(index, ahead_stride));
+        let next = f.add(ahead, passed);
+        let (ahead, end) = (f.select(more, next, last_ahead), f.int(width as i64));
         // A tile may be narrower than its panel.
         f.each(zero, end, (vectors * target.lanes) as i64, |f, column| {
             let corner = Corner {
                 a_rows,
                 b: f.step(whole.b, column, kind.panel_word().1 as i64),
                 c: f.step(whole.c, column, 4),
-                ahead: Some((ahead, pace)),
+                ahead: Some(ahead),
             };
             tiles.all_rows(f, corner, rows, vectors, if at_once.is_empty() { 1 } else { 2 });
         });
@@ -128,8 +130,7 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
 
 impl Tiles<'_> {
     fn all_rows(&self, f: &mut Builder, corner: Corner, rows: Var, vectors: usize, fewest: usize) {
-        let (yes, (ahead, pace)) =
-            (f.constant(Lane::Mask.by(1), 1), corner.ahead.unwrap_or((rows, rows)));
+        let (yes, ahead) = (f.constant(Lane::Mask.by(1), 1), corner.ahead.unwrap_or(rows));
         let (open, state) = f.open_while(&[yes, rows, corner.a_rows, corner.c, ahead]);
         let [_, left, a_rows, c, ahead] = state[..] else {
             unreachable!("five values are carried")
@@ -141,7 +142,7 @@ impl Tiles<'_> {
             let applies = f.compare(relation, some_rows, left);
             count = f.select(applies, taken, count);
         }
-        let corner = Corner { a_rows, c, ahead: Some((ahead, pace)), ..corner };
+        let corner = Corner { a_rows, c, ahead: Some(ahead), ..corner };
         let ahead = self.dispatch(f, corner, count, vectors, (fewest, MAX_ROWS));
         let (left, a_rows, distance) =
             (f.sub(left, count), f.step(a_rows, count, 8), f.mul(count, self.c_stride));
@@ -186,7 +187,7 @@ impl Tiles<'_> {
             .map(|row| f.load(Type::I64, Access::at(corner.a_rows, 8 * row as i32)))
             .collect();
         // The state is the place in B, the line to prefetch, and the sums; then the place in A.
-        let mut state = vec![corner.b, corner.ahead.map_or(zero, |(ahead, _)| ahead)];
+        let mut state = vec![corner.b, corner.ahead.unwrap_or(zero)];
         let sets = if rows == 1 { partial_sums(columns) } else { rows };
         state.resize(2 + sets * columns, f.constant(ty, 0));
         let word = |f: &mut Builder, state: &mut [Var], first_set: usize| {
@@ -221,9 +222,11 @@ impl Tiles<'_> {
         let passes = [(zero, unrolled, unroll), (unrolled, self.run, 1)];
         for (start, end, words) in passes.into_iter().take(unroll.min(2)) {
             let (open, _, mut inner) = f.open_for(start, end, words as i64, &state);
-            if let Some((_, pace)) = corner.ahead.filter(|_| words == unroll) {
+            if corner.ahead.is_some() && words == unroll {
+                let second = f.add(inner[1], self.beside);
                 f.prefetch(inner[1]);
-                inner[1] = f.add(inner[1], pace);
+                f.prefetch(second);
+                inner[1] = f.add(inner[1], self.pace);
             }
             (0..words).for_each(|nth| word(f, &mut inner, if rows == 1 { nth } else { 0 }));
             state = f.end(open, &inner);

@@ -78,6 +78,13 @@ impl Emitter<'_> {
             let panels = e.at(weights, Dim::from(&group) * (columns / width) * &panel_bytes);
             e.repeat(side * side, |e, position| {
                 let b = e.at(panels, &position * &position_bytes);
+                let upcoming = e.at(b, &position_bytes);
+                let prefetch = e.prefetch_panels(
+                    (Kind::Float, width),
+                    (b, &panel_bytes),
+                    &tiles.length,
+                    upcoming,
+                );
                 let arguments = fields!(Arguments {
                     a_rows: row_table,
                     rows: e.dim(&tiles.length),
@@ -92,7 +99,11 @@ impl Emitter<'_> {
                     c: e.at(sums, position * sum_pixel),
                     c_stride: e.dim(sum_tile),
                     accumulate: e.dim(0),
-                    upcoming: e.at(b, &position_bytes),
+                    ahead: prefetch.ahead,
+                    ahead_stride: prefetch.ahead_stride,
+                    last_ahead: prefetch.last_ahead,
+                    pace: prefetch.pace,
+                    beside: prefetch.beside,
                 });
                 e.call(Routine::Tile { kind: Kind::Float, width, dense: true }, &arguments);
             });

@@ -16,8 +16,8 @@ struct Corner {
     a_rows: *const *const u8,
     b: *const u8,
     c: *mut u8,
-    /// The next line to prefetch, and the distance to the one after.
-    ahead: (*const u8, usize),
+    /// The next line to prefetch.
+    ahead: *const u8,
 }
 
 /// `value`, with its origin hidden. LLVM would otherwise keep a pointer for each row of each
@@ -39,7 +39,7 @@ pub unsafe fn run<L: Vectors, const V: usize>(l: &L, kind: Kind, args: &Argument
         a_rows: args.a_rows,
         b: args.b.wrapping_offset(panel as isize * args.panel_stride),
         c: args.c.wrapping_add(panel * V * L::BYTES),
-        ahead: (args.b, 0),
+        ahead: args.b,
     };
     // SAFETY: each tile stays inside the rows and panels that the caller vouches for.
     unsafe {
@@ -58,13 +58,12 @@ pub unsafe fn run<L: Vectors, const V: usize>(l: &L, kind: Kind, args: &Argument
             }
             return;
         }
-        // Together, a panel's tiles prefetch all of the next one.
-        let pace = (kind.unroll(V * L::LANES) * V * L::LANES * kind.panel_word().1)
-            .div_ceil(args.rows.div_ceil(6))
-            .min(64);
         for index in 0..args.panels {
-            let next = if index + 1 < args.panels { panel(index + 1).b } else { args.upcoming };
-            let mut corner = Corner { ahead: (next, pace), ..panel(index) };
+            let ahead = match index + 1 < args.panels {
+                true => args.ahead.wrapping_offset(index as isize * args.ahead_stride),
+                false => args.last_ahead,
+            };
+            let mut corner = Corner { ahead, ..panel(index) };
             let mut left = args.rows;
             while left > 0 {
                 let rows = next_rows(left);
@@ -116,7 +115,7 @@ unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize, const
         let rows =
             if ONE_ROW { [*corner.a_rows; R] } else { corner.a_rows.cast::<[_; R]>().read() };
         let mut sums = [[[l.bits(0); V]; P]; R];
-        let (mut b, (mut ahead, pace)) = (corner.b, corner.ahead);
+        let (mut b, mut ahead, pace, beside) = (corner.b, corner.ahead, args.pace, args.beside);
         let (a_step, panel_stride) = (args.a_step, args.panel_stride);
         let (read, vector_bytes) = (kind.panel_word().0, L::LANES * kind.panel_word().1);
         let unroll = if ONE_ROW { R } else { kind.unroll(V * L::LANES) };
@@ -144,6 +143,7 @@ unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize, const
             for _ in 0..args.run / unroll {
                 if !ONE_ROW {
                     _mm_prefetch::<_MM_HINT_T1>(ahead.cast());
+                    _mm_prefetch::<_MM_HINT_T1>(ahead.wrapping_offset(beside).cast());
                     ahead = ahead.wrapping_add(pace);
                 }
                 for word in 0..unroll {
@@ -154,7 +154,7 @@ unsafe fn tile<L: Vectors, const R: usize, const V: usize, const P: usize, const
                 word!(offset, 0..if ONE_ROW { 1 } else { R });
             }
         }
-        corner.ahead.0 = ahead;
+        corner.ahead = ahead;
         let (c, c_stride, accumulate) = (corner.c, args.c_stride, args.accumulate != 0);
         for r in (0..R).rev() {
             for p in 0..P {

@@ -10,7 +10,7 @@ fn check(body: impl Fn(&mut Case) -> Result<Vec<Value>>) {
     super::check_for_other_processors(&body);
 }
 
-const SHAPES: [[usize; 3]; 10] = [
+const SHAPES: [[usize; 3]; 12] = [
     [1, 48, 64],
     [1, 5, 131],
     [0, 4, 8],
@@ -21,6 +21,8 @@ const SHAPES: [[usize; 3]; 10] = [
     [13, 400, 40],
     [150, 6, 33],
     [11, 20, 290],
+    [9, 12, 87],
+    [211, 3, 70],
 ];
 
 #[test]
@@ -34,6 +36,28 @@ fn weights_with_bias_and_activation() {
             Ok(vec![c.b.gelu(sum)?])
         });
     }
+}
+
+#[test]
+fn many_rows_with_a_residual() {
+    check(|c| {
+        let (x, weights) = (c.input(DType::F32, &[203, 5], 1)?, c.weights(DType::F32, &[5, 300])?);
+        let (product, residual) = (c.b.matmul(x, weights)?, c.input(DType::F32, &[203, 300], 1)?);
+        Ok(vec![c.b.add(product, residual)?])
+    });
+}
+
+/// Smaller ones, as in the other tests, are packed by the interpreter.
+#[test]
+fn weights_that_a_compiled_recipe_scales_and_packs() {
+    super::check(|c| {
+        let (x, weights) =
+            (c.input(DType::F32, &[2, 230], 1)?, c.weights(DType::F32, &[130, 230])?);
+        let scales = c.weights(DType::F32, &[130, 1])?;
+        let weights = c.b.mul(weights, scales)?;
+        let weights = c.b.transpose(weights, 0, 1)?;
+        Ok(vec![c.b.matmul(x, weights)?])
+    });
 }
 
 #[test]
