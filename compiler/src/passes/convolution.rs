@@ -7,7 +7,7 @@ use tensorkiln_ir::graph::{Conv, Tiled, Window};
 use tensorkiln_ir::{Cpu, DType, Dim, Graph, Op, Result, Value};
 
 use super::rewriter::{Rewriter, rewrite};
-use super::{pack, winograd};
+use super::{narrow, pack, winograd};
 
 /// With `strict`, Winograd's method is not used.
 pub fn choose_layouts(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
@@ -29,6 +29,8 @@ pub fn choose_layouts(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
             winograd::choose(new, cpu, conv, filter, &shape).filter(|_| !strict)
         {
             winograd::convolve(new, cpu, conv, tile, x, filter)?
+        } else if let Some(taps) = narrow::choose(new, cpu, conv, filter) {
+            narrow::convolve(new, cpu, conv, taps, [x, filter], &shape)?
         } else {
             as_product(new, cpu, conv, x, filter, &shape)?
         };
@@ -61,7 +63,7 @@ fn depthwise(new: &mut Rewriter, conv: &Conv, mut x: Value, filter: Value) -> Re
 }
 
 /// Gives `[pixels, outputs]`, where `shape` is the channels-last shape of the result.
-fn as_product(
+pub fn as_product(
     new: &mut Rewriter,
     cpu: &Cpu,
     conv: &Conv,

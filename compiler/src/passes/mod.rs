@@ -5,6 +5,7 @@ mod blocks;
 mod convolution;
 mod halves;
 mod isolate;
+mod narrow;
 mod pack;
 mod rewriter;
 mod simplify;

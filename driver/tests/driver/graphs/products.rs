@@ -124,7 +124,9 @@ fn attention_with_split_heads_and_a_mask() {
 #[test]
 fn convolutions_of_every_schedule() {
     // Channels in and out, groups, taps, stride, dilation, padding, and the image.
-    let cases: [([usize; 7], &[usize]); 11] = [
+    let cases: [([usize; 7], &[usize]); 13] = [
+        ([40, 3, 1, 5, 1, 1, 2], &[6, 7]),
+        ([30, 1, 1, 3, 1, 2, 1], &[19]),
         ([3, 16, 1, 5, 2, 1, 2], &[11, 14]),
         ([20, 24, 1, 1, 2, 1, 0], &[5, 9]),
         ([203, 203, 203, 5, 1, 1, 2], &[3, 9]),
