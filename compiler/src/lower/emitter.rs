@@ -70,6 +70,8 @@ pub struct Context {
     pub ones: Vec<Atom>,
     /// Expressions that an earlier pass over this strip has stored.
     pub stored: FxHashMap<Id, Element>,
+    /// Whether no point of the nest reads what another one writes.
+    pub independent: bool,
 }
 
 /// A micro-kernel that is generated as kernel IR, once for a module.

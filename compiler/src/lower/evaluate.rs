@@ -250,6 +250,13 @@ impl Emitter<'_> {
         let Some((range, inner)) = ranges.split_first() else {
             return self.accumulate(stage, body, accumulator);
         };
+        if let ([row], None) = (inner, accumulator)
+            && vectorized
+            && self.context.independent
+            && self.rows_in_strips(stage, body, [range, row])
+        {
+            return None;
+        }
         let sweeps = vectorized && inner.is_empty();
         let run = |e: &mut Self, range: &Range, accumulator: Accumulator| match sweeps {
             true => e.sweep(stage, body, range, accumulator),

@@ -312,7 +312,10 @@ impl Emitter<'_> {
             .filter(|element| element.memory == Memory::Block)
             .for_each(|element| element.offset = offset.clone());
         self.memories.insert(Memory::Block, sums);
-        self.nest(&stage, ranges);
+        self.scoped(|e| {
+            e.context.independent = true;
+            e.nest(&stage, ranges);
+        });
     }
 }
 

@@ -11,6 +11,7 @@ use super::arithmetic::math;
 use super::cost::widest;
 use super::emitter::{Emitter, Range};
 use super::evaluate::Accumulator;
+use super::sweep::{boundaries, factors_along};
 use crate::fuse::expr::{Element, Expr, Id, Stage};
 
 /// The values of one strip.
@@ -90,35 +91,73 @@ impl Emitter<'_> {
         let strips = self.fresh(if single { Dim::ONE } else { range.length.ceil_div(STRIP) });
         let strip = range.part(&strips, STRIP);
         self.carry(&Range::whole(&strips), 1, accumulator, |e, accumulator| {
-            passes.iter().for_each(|pass| e.pass(stage, pass, &strip));
+            passes.iter().for_each(|pass| e.pass(stage, pass, None, &strip));
             e.in_vectors(stage, body, &strip, accumulator)
         })
     }
 
-    fn pass(&mut self, stage: &Stage, pass: &Pass, strip: &Range) {
+    /// Runs short independent rows several to a strip, if that pays. A call for each row would
+    /// wait for its stores, and then for its polynomial.
+    pub fn rows_in_strips(&mut self, stage: &Stage, body: Id, [rows, row]: [&Range; 2]) -> bool {
+        let Some(length @ 1..=STRIP) = row.length.as_usize() else { return false };
+        let plain = self.target.wide_routines
+            && !rows.length.is_at_most(1)
+            && boundaries(stage, body, &row.index).is_some_and(|found| found.is_empty())
+            && factors_along(stage, body, &row.index).is_empty();
+        let passes = if plain { passes(stage, body, row) } else { Vec::new() };
+        if passes.is_empty() || passes.iter().map(Vec::len).sum::<usize>() > MAX_STRIPS / 2 {
+            return false;
+        }
+        let height = 2 * STRIP / length;
+        let strips = self.fresh(rows.length.ceil_div(height));
+        let rows = rows.part(&strips, height);
+        self.each(&Range::whole(&strips), |e| {
+            passes.iter().for_each(|pass| e.pass(stage, pass, Some(&rows), row));
+            e.each(&rows, |e| _ = e.in_vectors(stage, body, row, None));
+        });
+        true
+    }
+
+    /// One pass over `strip`, or over that of each of `rows`, which have room for twice as much.
+    fn pass(&mut self, stage: &Stage, pass: &Pass, rows: Option<&Range>, strip: &Range) {
+        let (room, before, count) = match rows {
+            Some(rows) => {
+                (2 * STRIP, rows.position() * &strip.length, &rows.length * &strip.length)
+            }
+            None => (STRIP, Dim::ZERO, strip.length.clone()),
+        };
         let source = |&(id, function): &(Id, Option<Math>)| match function {
             Some(_) => stage.expr(id).operands()[0],
             None => id,
         };
         let sources: Vec<Id> = pass.iter().map(source).collect();
         let places = sources.iter().map(|&id| {
-            let slot = self.b.slot(STRIP * stage.dtype(id).size() + 64);
+            let slot = self.b.slot(room * stage.dtype(id).size() + 64);
             let past = self.b.plus(slot, 63);
             let aligned = self.b.immediate(BinaryOp::And, past, -64);
-            Element { memory: self.staging(aligned, stage.dtype(id)), offset: strip.position() }
+            Element {
+                memory: self.staging(aligned, stage.dtype(id)),
+                offset: &before + strip.position(),
+            }
         });
         let places: Vec<Element> = places.collect();
         let width = widest(self.target, stage, &sources, strip, &self.context);
-        self.vectors(strip, width, DType::F32, None, &|e, _| {
-            for (&id, place) in sources.iter().zip(&places) {
-                let value = e.value(stage, id);
-                e.store(place, value);
-            }
-            None
-        });
+        let store = |e: &mut Self| {
+            e.vectors(strip, width, DType::F32, None, &|e, _| {
+                for (&id, place) in sources.iter().zip(&places) {
+                    let value = e.value(stage, id);
+                    e.store(place, value);
+                }
+                None
+            });
+        };
+        match rows {
+            Some(rows) => self.each(rows, store),
+            None => store(self),
+        }
         for (&(id, function), place) in pass.iter().zip(places) {
             if let Some(function) = function {
-                let arguments = [self.memories[&place.memory].0, self.dim(&strip.length)];
+                let arguments = [self.memories[&place.memory].0, self.dim(&count)];
                 self.b.call_void(Callee::External(function.routine()), &arguments);
             }
             self.context.stored.insert(id, place);
