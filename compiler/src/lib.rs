@@ -45,7 +45,7 @@ pub fn compile_on(
     let graph = optimize(graph, &target.cpu, options.strict)?;
     // Fuses each body as it comes to it, and then lowers the kernels.
     let program = schedule::schedule(&graph, target, options, true, share)?;
-    Ok(entry::add_entry(schedule::plan_arena(program), options))
+    Ok(entry::add_entry(schedule::plan_arena(program), target.cpu, options))
 }
 
 /// Compiles the recipe of a blob. Its products are not packed, so it needs no recipe in turn.
@@ -54,7 +54,7 @@ pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
     let options = Options { strict: true, ..Options::default() };
     let graph = passes::isolate(&*passes::split_long_nodes(graph)?)?;
     let program = schedule::schedule(&graph, target, &options, false, &in_turn)?;
-    Ok(entry::add_entry(schedule::plan_arena(program), &options))
+    Ok(entry::add_entry(schedule::plan_arena(program), target.cpu, &options))
 }
 
 /// The passes from graph to graph. They see only the processor, so that every back end gets the

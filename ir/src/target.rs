@@ -74,12 +74,14 @@ pub struct Cpu {
     pub isa: Isa,
     /// One core's level 2 cache.
     pub l2_bytes: usize,
+    /// Whether two cores may have no cache in common, so that data is slow to pass between them.
+    pub clustered: bool,
 }
 
 impl Cpu {
     /// A usual processor with this instruction set.
     pub const fn typical(isa: Isa) -> Self {
-        Self { isa, l2_bytes: if isa.lanes() == 16 { 1 << 20 } else { 512 << 10 } }
+        Self { isa, l2_bytes: if isa.lanes() == 16 { 1 << 20 } else { 512 << 10 }, clustered: true }
     }
 }
 

@@ -6,7 +6,7 @@ use tensorkiln_ir::{Cpu, Error, Isa, Result, ensure};
 
 /// This processor, with the best of its instruction sets that is not above `max_isa`.
 pub fn host_cpu(max_isa: Option<Isa>) -> Result<Cpu> {
-    static L2_BYTES: OnceLock<Option<usize>> = OnceLock::new();
+    static CACHES: OnceLock<(Option<usize>, bool)> = OnceLock::new();
     let best = |cap: Isa| Isa::ALL.into_iter().take(cap as usize + 1).rfind(|&i| host_supports(i));
     let unsupported = || Error::new("tensorkiln runs only on x86-64 and aarch64 processors");
     let mut isa = best(Isa::NeonDot).ok_or_else(unsupported)?;
@@ -17,8 +17,8 @@ pub fn host_cpu(max_isa: Option<Isa>) -> Result<Cpu> {
         );
         isa = best(cap).ok_or_else(unsupported)?;
     }
-    let l2_bytes = L2_BYTES.get_or_init(l2_bytes).unwrap_or(Cpu::typical(isa).l2_bytes);
-    Ok(Cpu { isa, l2_bytes })
+    let &(l2_bytes, clustered) = CACHES.get_or_init(|| (l2_bytes(), clustered()));
+    Ok(Cpu { isa, l2_bytes: l2_bytes.unwrap_or(Cpu::typical(isa).l2_bytes), clustered })
 }
 
 /// Whether this processor can run code for `isa`.
@@ -70,4 +70,13 @@ fn l2_bytes() -> Option<usize> {
 #[cfg(not(target_arch = "x86_64"))]
 fn l2_bytes() -> Option<usize> {
     None
+}
+
+/// Intel's cores share one level 3 cache. AMD's have one for each cluster, and a virtual machine
+/// does not tell on which clusters it runs.
+fn clustered() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() != *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    true
 }

@@ -18,10 +18,12 @@ use crate::sizes::Sizes;
 const PART_ACTIONS: usize = 512;
 
 /// A kernel that takes fewer cycles than this is done before other threads could help.
-const PARALLEL_CYCLES: i64 = 12_000;
+const PARALLEL_CYCLES: i64 = 5_000;
+/// The same, where cores are in clusters.
+const CLUSTERED_CYCLES: i64 = 12_000;
 
-/// Sharing a kernel also moves its tensors between the cores' own caches, at about four bytes a
-/// cycle. What exceeds this many bytes was in no such cache to begin with.
+/// There, sharing a kernel also moves its tensors between the clusters' caches, at about four bytes
+/// a cycle. What exceeds this many bytes was in no core's own cache to begin with.
 const CACHED_BYTES: i64 = 512 << 10;
 
 /// A copy of up to this many bytes is a load and a store.
@@ -240,7 +242,10 @@ impl<'s, 'a> Part<'s, 'a> {
         let tensors =
             call.outputs.iter().chain(&call.inputs).map(|&buffer| &program.buffers[buffer].ty);
         let moved: Dim = tensors.filter(|ty| !ty.bytes().is_late()).map(TensorType::bytes).sum();
-        let repaid = moved.minimum(CACHED_BYTES).floor_div(4) + PARALLEL_CYCLES;
+        let repaid = match self.shared.cpu.clustered {
+            true => moved.minimum(CACHED_BYTES).floor_div(4) + CLUSTERED_CYCLES,
+            false => PARALLEL_CYCLES.into(),
+        };
         let status = if call.tasks.is_at_most(1) || call.cycles.is_at_most(&repaid) {
             let zero = self.b.int(0);
             self.b.call(

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, Function, Module, Type};
 use tensorkiln_ir::program::{Action, Buffer, Place};
-use tensorkiln_ir::{Program, Symbol, abi};
+use tensorkiln_ir::{Cpu, Program, Symbol, abi};
 
 use self::actions::Part;
 use crate::Options;
@@ -58,6 +58,7 @@ impl Frame {
 /// What the parts of the entry function share while they are emitted.
 struct Shared<'a> {
     program: &'a Program,
+    cpu: Cpu,
     options: &'a Options,
     frame: Frame,
     module: Module,
@@ -77,9 +78,10 @@ impl Shared<'_> {
     }
 }
 
-pub fn add_entry(mut program: Program, options: &Options) -> Program {
+pub fn add_entry(mut program: Program, cpu: Cpu, options: &Options) -> Program {
     let mut shared = Shared {
         program: &program,
+        cpu,
         options,
         frame: Frame::of(&program),
         module: Module::default(),
