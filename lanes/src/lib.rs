@@ -11,7 +11,18 @@ mod several;
 pub mod tile;
 
 pub use several::Several;
+use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::kernel::Dot;
+
+/// The name of a reduction's wide routine, `float (const float *from, int64_t count)`, if it has one.
+pub const fn reduction_routine(reduction: Reduction) -> Option<&'static str> {
+    match reduction {
+        Reduction::Sum => Some("tk_sum"),
+        Reduction::Min => Some("tk_min"),
+        Reduction::Max => Some("tk_max"),
+        Reduction::Product => None,
+    }
+}
 
 /// Vectors of 32-bit lanes. Each method reads the bits as it needs them, as floats or integers,
 /// and means what the kernel IR instruction of its name means.

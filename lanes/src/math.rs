@@ -64,8 +64,8 @@ impl Math {
         if let Self::Sin | Self::Cos = self { Some(65536.0) } else { None }
     }
 
-    /// The name of its wide routine, `void (float *values, int64_t count)`. That works in place,
-    /// and rounds the count up to a multiple of 16.
+    /// The name of its wide routine, `void (float *to, const float *from, int64_t count, float
+    /// offset)`. That subtracts the offset first, as a softmax does, and may work in place.
     pub fn routine(self) -> String {
         format!("tk_{self:?}").to_lowercase()
     }

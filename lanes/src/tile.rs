@@ -132,6 +132,7 @@ pub const fn max_vectors(isa: Isa) -> usize {
 
 /// The rows of the next tile, with `left` to go. Seven and eight split evenly, since a tile of one
 /// or two rows has too few sums to hide the latency of adding to them.
+#[inline(always)]
 pub const fn next_rows(left: usize) -> usize {
     match left {
         7 | 8 => 4,

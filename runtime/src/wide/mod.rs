@@ -12,6 +12,8 @@ mod depthwise;
 #[cfg(target_arch = "x86_64")]
 mod routines;
 #[cfg(target_arch = "x86_64")]
+mod strips;
+#[cfg(target_arch = "x86_64")]
 mod tile;
 #[cfg(target_arch = "x86_64")]
 mod vectors;

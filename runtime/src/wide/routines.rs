@@ -1,39 +1,24 @@
 //! Each routine compiled for each instruction set, and found by name.
 
+use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::kernel::Dot;
 use tensorkiln_ir::{Encoding, Isa};
 use tensorkiln_lanes::blocks::{self as block_tile, Format};
 use tensorkiln_lanes::math::Math;
 use tensorkiln_lanes::tile::Kind;
-use tensorkiln_lanes::{Several, depthwise as depthwise_tile, tile as product_tile};
+use tensorkiln_lanes::{depthwise as depthwise_tile, reduction_routine, tile as product_tile};
 
 use super::vectors::{Avx2, Avx512, Vectors};
-use super::{blocks, depthwise, tile};
-
-/// Applies `math` in place to `count` values, rounded up to whole vectors.
-#[inline(always)]
-unsafe fn strip<L: Vectors>(l: &L, math: Math, values: *mut u8, count: usize) {
-    const AT_ONCE: usize = 4;
-    let (mut done, vectors) = (0, count.div_ceil(L::LANES));
-    // SAFETY: a strip has room for its count rounded up to 16.
-    unsafe {
-        while done + AT_ONCE <= vectors {
-            let group = values.add(done * L::BYTES).cast::<[L::Vector; AT_ONCE]>();
-            group.write_unaligned(math.apply(&Several(l), group.read_unaligned()));
-            done += AT_ONCE;
-        }
-        for vector in done..vectors {
-            let at = values.add(vector * L::BYTES);
-            l.store(at, math.apply(l, l.load(at)));
-        }
-    }
-}
+use super::{blocks, depthwise, strips, tile};
 
 /// The address of a C function with these target features, that runs `$body` on `$lanes`.
 macro_rules! routine {
-    ($lanes:ty, $features:literal, |$l:ident, $($argument:ident: $ty:ty),*| $body:expr) => {{
+    ($lanes:ty, $features:literal, |$l:ident, $($argument:ident: $ty:ty),*| $body:expr) => {
+        routine!($lanes, $features, -> (), |$l, $($argument: $ty),*| $body)
+    };
+    ($lanes:ty, $features:literal, -> $result:ty, |$l:ident, $($argument:ident: $ty:ty),*| $body:expr) => {{
         #[target_feature(enable = $features)]
-        unsafe extern "C" fn routine($($argument: $ty),*) {
+        unsafe extern "C" fn routine($($argument: $ty),*) -> $result {
             // SAFETY: generated code calls this only on a processor with the features, and with
             // arguments that describe valid memory.
             unsafe {
@@ -90,11 +75,19 @@ macro_rules! find {
             }));
         }
         find!(@math $name, $lanes, $features, Exp Expm1 Log Log1p Tanh Sigmoid Erf);
+        find!(@reduce $name, $lanes, $features, Sum Min Max);
     };
     (@math $name:ident, $lanes:ty, $features:literal, $($math:ident)*) => {$(
         if $name == Math::$math.routine() {
-            return Some(routine!($lanes, $features, |l, values: *mut u8, count: usize| {
-                strip(l, Math::$math, values, count)
+            return Some(routine!($lanes, $features, |l, to: *mut f32, from: *const f32, count: usize, offset: f32| {
+                strips::map(l, Math::$math, (to, from), count, offset)
+            }));
+        }
+    )*};
+    (@reduce $name:ident, $lanes:ty, $features:literal, $($reduction:ident)*) => {$(
+        if reduction_routine(Reduction::$reduction) == Some($name) {
+            return Some(routine!($lanes, $features, -> f32, |l, from: *const f32, count: usize| {
+                strips::reduce(l, Reduction::$reduction, from, count)
             }));
         }
     )*};
