@@ -343,8 +343,14 @@ impl Maker {
             }
         };
         let Some(channels) = self.b.size(x.value, 1)?.as_usize() else { return skip() };
-        let groups = dice.pick(&[1, 1, channels.max(1), 2 - channels % 2]);
-        let each = if groups > 2 { dice.pick(&[1, 1, 2]) } else { dice.size().min(48) };
+        let members = dice.pick(&[2, 4, 8]);
+        let few = if channels % members == 0 { channels / members } else { 1 };
+        let groups = dice.pick(&[1, 1, 1, channels, channels, 2 - channels % 2, few, few]).max(1);
+        let each = if groups > 2 {
+            channels / groups * dice.pick(&[1, 1, 2])
+        } else {
+            dice.size().min(48)
+        };
         let is_plain = dice.one_in(3);
         let mut filter = vec![Dim::from(groups * each), (channels / groups).into()];
         filter.extend(

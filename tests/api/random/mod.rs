@@ -72,7 +72,7 @@ fn target(dice: &mut Dice, options: &Options) -> Target {
     if widest_only() || !own.cpu.isa.has_fma() || !dice.one_in(3) {
         return own;
     }
-    let cpu = Cpu::typical(dice.pick(&Isa::ALL));
+    let cpu = Cpu { clustered: dice.one_in(2), ..Cpu::typical(dice.pick(&Isa::ALL)) };
     if dice.one_in(2) { Target::full(cpu) } else { Target::narrow(cpu, false) }
 }
 

@@ -7,7 +7,7 @@ use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
 type Step = fn(&mut Maker, &mut Dice, Known) -> Result<Known>;
 
 /// Each kind of step, and how often it is chosen.
-const STEPS: [(Step, usize); 33] = [
+const STEPS: [(Step, usize); 34] = [
     (Maker::unary, 3),
     (Maker::smooth, 2),
     (Maker::math, 1),
@@ -24,6 +24,7 @@ const STEPS: [(Step, usize); 33] = [
     (Maker::matmul, 5),
     (Maker::attention, 1),
     (Maker::conv, 3),
+    (Maker::layer, 2),
     (Maker::pool, 1),
     (Maker::reshape, 4),
     (Maker::permute, 4),
@@ -63,6 +64,11 @@ impl Maker {
             STEPS.iter().flat_map(|&(step, weight)| vec![step; weight]).collect();
         let (step, x) = (dice.pick(&weighted), self.any(dice)?);
         let result = step(self, dice, x)?;
+        self.check(result).map(|()| result)
+    }
+
+    /// Gives up a result that is too large, or a graph whose guards fail.
+    fn check(&self, result: Known) -> Result<()> {
         let value =
             |symbol: &Symbol| Some(self.sizes.iter().find(|(own, _)| own == symbol)?.1 as i64);
         // A body that nothing reads is dropped with its guards, where the interpreter runs it. So
@@ -80,7 +86,32 @@ impl Maker {
             .map(|size| self.most(&size).unwrap_or(8).max(1) as f64);
         let is_large =
             sizes.product::<f64>() > MAX_ELEMENTS as f64 || self.b.rank(result.value) > MAX_RANK;
-        if fails || is_large { skip() } else { Ok(result) }
+        if fails || is_large { skip() } else { Ok(()) }
+    }
+
+    /// A convolution and what follows one in a network, through which its layout must be carried.
+    fn layer(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let followers: [Step; 9] = [
+            Self::reshape,
+            Self::reshape,
+            Self::gather,
+            Self::norm,
+            Self::reduce,
+            Self::binary,
+            Self::smooth,
+            Self::concat,
+            Self::conv,
+        ];
+        let mut last = self.conv(dice, x)?;
+        for _ in 0..1 + dice.below(4) {
+            self.check(last)?;
+            if matches!(last.class, Class::Rounded(_)) {
+                break;
+            }
+            self.pool.push(last);
+            last = dice.pick(&followers)(self, dice, last)?;
+        }
+        Ok(last)
     }
 
     /// Some steps from `start`, and the last exact value that they make of `dtype` and `rank`.
