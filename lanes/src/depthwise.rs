@@ -2,9 +2,14 @@
 //!
 //! Its arithmetic is the float [`tile`](crate::tile)'s step. The caller leaves out the taps that
 //! fall on padding, so the input is read where it lies.
+//!
+//! It also serves groups of channels too small to fill a vector. Each tap then has weights for
+//! every member of a group, and shuffles repeat that member's input across its group.
 
-/// The name of the routine `void (const Arguments *)`.
-pub const ROUTINE: &str = "tk_depthwise";
+/// The name of the routine `void (const Arguments *)` for groups of `members` channels.
+pub fn routine(members: usize) -> String {
+    format!("tk_depthwise_tile_{members}")
+}
 
 /// The pixels that share each load of a weight.
 pub const PIXELS: usize = 4;
@@ -33,7 +38,7 @@ pub struct Arguments {
     pub weight_row_step: isize,
     /// The number of channels.
     pub channels: usize,
-    /// In the weights from one tap of a row to the next, and in the sums from pixel to pixel.
+    /// In the weights from one member or tap of a row to the next, and in the sums from pixel to pixel.
     pub pixel_bytes: usize,
     /// The first pixel's sums.
     pub output: *mut u8,

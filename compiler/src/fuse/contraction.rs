@@ -69,12 +69,14 @@ impl Fuser<'_> {
                     Tiled::Winograd { tile, .. } => Some((*tile, panel_width(self.cpu, &shape[3]))),
                     _ => None,
                 };
+                let members = self.graph.shape(node.operands[1])[2].as_usize();
                 Body::Stencil(Stencil {
                     conv: conv.clone(),
                     winograd,
                     input,
                     input_shape,
                     weights,
+                    members: members.expect("a tiled filter has a fixed shape"),
                     epilogue,
                 })
             }

@@ -61,6 +61,8 @@ pub struct Stencil {
     /// The input's height, width and channels.
     pub input_shape: [Dim; 3],
     pub weights: Memory,
+    /// The input channels that each output channel reads.
+    pub members: usize,
     /// Its loops are image, row, column and channel.
     pub epilogue: Stage,
 }

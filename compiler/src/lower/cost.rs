@@ -221,8 +221,7 @@ pub fn totals(body: &Body, target: &Target) -> (Dim, Dim) {
     match body {
         Body::Stencil(stencil) => {
             let taps = Dim::product(stencil.conv.windows.iter().map(|window| &window.taps));
-            let each =
-                if stencil.winograd.is_some() { taps * &stencil.input_shape[2] } else { taps };
+            let each = taps * stencil.members;
             add(count(&stencil.epilogue.indices) * each, (2.into(), Dim::ONE));
         }
         Body::Records { rows, blocks } => add(rows * blocks, (96.into(), 600.into())),

@@ -39,8 +39,10 @@ impl Emitter<'_> {
         let size = ((BLOCK_SUMS / estimate(channels)) as usize).max(16).next_multiple_of(PIXELS);
         let (block, pixel) = (self.fresh(x.extent.ceil_div(size)), channels * 4);
         let sums = self.reserve(x.extent.minimum(size) * &pixel);
-        let reach =
-            estimate(&down.taps) * (2.0 * estimate(&along.taps) + (PIXELS * along.stride) as f64);
+        let members = stencil.members;
+        let tap = &pixel * members;
+        let reach = estimate(&down.taps)
+            * ((1 + members) as f64 * estimate(&along.taps) + (PIXELS * along.stride) as f64);
         let step = 4 * self.target.lanes;
         let most = ((REUSED_VALUES / reach) as usize).max(64).next_multiple_of(step);
         let each = channels.ceil_div(channels.ceil_div(most).maximum(1)).round_up(step).maximum(1);
@@ -77,13 +79,13 @@ impl Emitter<'_> {
                     row_step: e.dim(&pixel * width * down.dilation),
                     columns: e.dim(columns),
                     column_step: e.dim(&pixel * along.dilation),
-                    weights: e.at(weights, (&first_row * &along.taps + first_column) * &pixel),
-                    weight_row_step: e.dim(&pixel * &along.taps),
+                    weights: e.at(weights, (&first_row * &along.taps + first_column) * &tap),
+                    weight_row_step: e.dim(&tap * &along.taps),
                     channels: e.dim(&part.length),
                     pixel_bytes: e.dim(&pixel),
                     output: e.at(sums, pixels.position() * &pixel),
                 });
-                e.call(Routine::Depthwise, &arguments);
+                e.call(Routine::Depthwise(members), &arguments);
                 let next = e.b.add(state[1], count);
                 let more = e.b.compare(CompareOp::Lt, next, end);
                 e.b.end(open, &[more, next]);
@@ -99,7 +101,7 @@ impl Emitter<'_> {
 }
 
 /// The tile. `tensorkiln_lanes::depthwise` describes its arguments.
-pub fn generate(name: &str, target: &Target) -> Function {
+pub fn generate(name: &str, target: &Target, members: usize) -> Function {
     let (mut builder, [arguments]) = Builder::new(name, [Type::I64]);
     let f = &mut builder;
     load_fields!(
@@ -140,13 +142,22 @@ pub fn generate(name: &str, target: &Target) -> Function {
         state.resize(2 + count, f.constant(ty, 0));
         let (each_row, _, row) = f.open_for(zero, rows, 1, &state);
         let (each_tap, _, mut tap) = f.open_for(zero, columns, 1, &row);
-        let weight = f.load(ty, Access { count: used, ..Access::at(tap[1], 0) });
-        for offset in 0..count {
-            let from = place(f, tap[0], pixel_step, offset);
-            let value = f.load(ty, from);
-            tap[2 + offset] = Inline::new(f, target, lanes).mul_add(value, weight, tap[2 + offset]);
+        let values: Vec<Var> = (0..count)
+            .map(|offset| {
+                let from = place(f, tap[0], pixel_step, offset);
+                f.load(ty, from)
+            })
+            .collect();
+        for member in 0..members {
+            let weight = f.load(ty, Access { count: used, ..Access::at(tap[1], 0) });
+            for (sum, &value) in tap[2..].iter_mut().zip(&values) {
+                let picks = (0..lanes).map(|lane| lane / members * members + member);
+                let value = if members == 1 { value } else { f.shuffle(value, value, picks) };
+                *sum = Inline::new(f, target, lanes).mul_add(value, weight, *sum);
+            }
+            tap[1] = f.add(tap[1], pixel_bytes);
         }
-        (tap[0], tap[1]) = (f.add(tap[0], column_step), f.add(tap[1], pixel_bytes));
+        tap[0] = f.add(tap[0], column_step);
         let mut next = f.end(each_tap, &tap);
         (next[0], next[1]) = (f.add(row[0], row_step), f.add(row[1], weight_row_step));
         let (sums, first) = (f.end(each_row, &next), corner(f, output, pixel_bytes));
@@ -158,11 +169,11 @@ pub fn generate(name: &str, target: &Target) -> Function {
     let round_down = |f: &mut Builder, value: Var, step: usize| {
         f.immediate(BinaryOp::And, value, -(step as i64))
     };
-    let grouped = round_down(f, pixels, PIXELS);
+    let (grouped, fewest) = (round_down(f, pixels, PIXELS), target.lanes.max(members));
     for (start, end, count, vectors) in [(zero, grouped, PIXELS, 2), (grouped, pixels, 1, 4)] {
         f.each(start, end, count as i64, |f, pixel| {
             let mut done = zero;
-            for lanes in [vectors * target.lanes, target.lanes] {
+            for lanes in [vectors * target.lanes, fewest] {
                 let end = round_down(f, channels, lanes);
                 f.each(done, end, lanes as i64, |f, channel| {
                     block(f, (pixel, count), (channel, lanes), None)
@@ -170,7 +181,7 @@ pub fn generate(name: &str, target: &Target) -> Function {
                 done = end;
             }
             let (some, left) = (f.compare(CompareOp::Lt, done, channels), f.sub(channels, done));
-            f.when(some, |f| block(f, (pixel, count), (done, target.lanes), Some(left)));
+            f.when(some, |f| block(f, (pixel, count), (done, fewest), Some(left)));
         });
     }
     builder.finish(None)

@@ -83,7 +83,8 @@ pub enum Routine {
         width: usize,
         dense: bool,
     },
-    Depthwise,
+    /// For groups of so many channels.
+    Depthwise(usize),
     Blocks(Format),
 }
 
@@ -92,7 +93,7 @@ impl Routine {
         match self {
             Self::Tile { kind, width, .. } => kind.routine(width),
             Self::Blocks(format) => format.routine(),
-            Self::Depthwise => tensorkiln_lanes::depthwise::ROUTINE.to_owned(),
+            Self::Depthwise(members) => tensorkiln_lanes::depthwise::routine(members),
         }
     }
 
@@ -112,7 +113,7 @@ impl Routine {
                 super::tile::generate(&name, target, kind, width, dense)
             }
             Self::Blocks(format) => super::blocks::generate(&name, target, format),
-            Self::Depthwise => super::depthwise::generate(&name, target),
+            Self::Depthwise(members) => super::depthwise::generate(&name, target, members),
         }
     }
 }

@@ -23,7 +23,7 @@ pub fn choose_layouts(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
         }
         let mut shape = graph.shape(old).to_vec();
         shape[1..].rotate_left(1);
-        let result = if is_depthwise(new, conv, filter) {
+        let result = if is_depthwise(new, cpu, conv, filter) {
             depthwise(new, conv, x, filter)?
         } else if let Some(tile) =
             winograd::choose(new, cpu, conv, filter, &shape).filter(|_| !strict)
@@ -41,10 +41,14 @@ pub fn choose_layouts(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
     })
 }
 
-fn is_depthwise(new: &Rewriter, conv: &Conv, filter: Value) -> bool {
-    let Some(shape) = new.graph[filter].ty.fixed_shape() else { return false };
-    let planar = matches!(conv.windows.len(), 1 | 2);
-    conv.accumulator == DType::F32 && planar && shape[..2] == [conv.groups, 1] && conv.groups >= 4
+/// Whether each group has one channel, or so few that a product would leave lanes idle.
+fn is_depthwise(new: &Rewriter, cpu: &Cpu, conv: &Conv, filter: Value) -> bool {
+    let shape = new.graph[filter].ty.fixed_shape();
+    let Some(&[outputs, members, _] | &[outputs, members, _, _]) = shape.as_deref() else {
+        return false;
+    };
+    let small = members.is_power_of_two() && members < cpu.isa.lanes();
+    conv.accumulator == DType::F32 && small && outputs == conv.groups * members && conv.groups >= 4
 }
 
 fn depthwise(new: &mut Rewriter, conv: &Conv, mut x: Value, filter: Value) -> Result<Value> {
@@ -57,8 +61,9 @@ fn depthwise(new: &mut Rewriter, conv: &Conv, mut x: Value, filter: Value) -> Re
         x = new.reshape(x, shape)?;
     }
     let [rows, columns] = [0, 1].map(|axis| conv.windows[axis].taps.clone());
-    let filter = new.reshape(filter, [conv.groups.into(), rows, columns])?;
-    let filter = new.permute(filter, [1, 2, 0])?;
+    let [channels, members] = [0, 1].map(|axis| new.graph.shape(filter)[axis].clone());
+    let filter = new.reshape(filter, [channels, members, rows, columns])?;
+    let filter = new.permute(filter, [2, 3, 1, 0])?;
     new.emit(Op::Tiled(Tiled::Depthwise(conv)), &[x, filter])
 }
 

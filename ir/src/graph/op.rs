@@ -175,7 +175,8 @@ pub enum Tiled {
         /// The columns that are not padding.
         columns: usize,
     },
-    /// Each channel of `[n, height, width, c]` convolved with its own of `[rows, columns, c]`.
+    /// Each small group of channels of `[n, height, width, c]` convolved to as many, with its own
+    /// of the weights `[rows, columns, member of the group, c]`.
     Depthwise(Conv),
     /// A 3x3 convolution of `[n, height, width, c]` with stride 1, by Winograd's method, with
     /// transformed weights `[panel, (tile + 2)^2, c, width]`.

@@ -7,27 +7,27 @@ use tensorkiln_lanes::depthwise::{Arguments, PIXELS};
 
 use super::vectors::Vectors;
 
-/// Runs one call.
+/// Runs one call, for groups of `M` channels.
 ///
 /// # Safety
 /// The arguments must describe valid memory.
 #[inline(always)]
-pub unsafe fn run<L: Vectors>(l: &L, args: &Arguments) {
+pub unsafe fn run<L: Vectors, const M: usize>(l: &L, args: &Arguments) {
     let mut pixel = 0;
     // SAFETY: each block stays inside the pixels and channels that the caller vouches for.
     unsafe {
         while pixel + PIXELS <= args.pixels {
-            all_channels::<L, PIXELS, 2>(l, args, pixel);
+            all_channels::<L, M, PIXELS, 2>(l, args, pixel);
             pixel += PIXELS;
         }
         for pixel in pixel..args.pixels {
-            all_channels::<L, 1, 4>(l, args, pixel);
+            all_channels::<L, M, 1, 4>(l, args, pixel);
         }
     }
 }
 
 #[inline(always)]
-unsafe fn all_channels<L: Vectors, const P: usize, const V: usize>(
+unsafe fn all_channels<L: Vectors, const M: usize, const P: usize, const V: usize>(
     l: &L,
     args: &Arguments,
     pixel: usize,
@@ -36,22 +36,22 @@ unsafe fn all_channels<L: Vectors, const P: usize, const V: usize>(
     // SAFETY: as for `run`.
     unsafe {
         while channel + V * L::LANES <= args.channels {
-            block::<L, P, V>(l, args, pixel, channel, None);
+            block::<L, M, P, V>(l, args, pixel, channel, None);
             channel += V * L::LANES;
         }
         while channel + L::LANES <= args.channels {
-            block::<L, P, 1>(l, args, pixel, channel, None);
+            block::<L, M, P, 1>(l, args, pixel, channel, None);
             channel += L::LANES;
         }
         if channel < args.channels {
-            block::<L, P, 1>(l, args, pixel, channel, Some(args.channels - channel));
+            block::<L, M, P, 1>(l, args, pixel, channel, Some(args.channels - channel));
         }
     }
 }
 
 /// `P` pixels by `V` vectors of channels, or by the first `count` lanes of one.
 #[inline(always)]
-unsafe fn block<L: Vectors, const P: usize, const V: usize>(
+unsafe fn block<L: Vectors, const M: usize, const P: usize, const V: usize>(
     l: &L,
     args: &Arguments,
     pixel: usize,
@@ -77,13 +77,19 @@ unsafe fn block<L: Vectors, const P: usize, const V: usize>(
             let (mut x, mut w) = (input, weights);
             for _ in 0..args.columns {
                 for v in 0..V {
-                    let weight = load!(w.add(v * L::BYTES));
+                    let mut values = [l.bits(0); P];
                     for p in 0..P {
-                        let value = load!(x.offset(p as isize * pixel_step).add(v * L::BYTES));
-                        sums[p][v] = l.mul_add(value, weight, sums[p][v]);
+                        values[p] = load!(x.offset(p as isize * pixel_step).add(v * L::BYTES));
+                    }
+                    for member in 0..M {
+                        let weight = load!(w.add(member * pixel_bytes + v * L::BYTES));
+                        for p in 0..P {
+                            let value = l.shuffle(values[p], !(M - 1), member);
+                            sums[p][v] = l.mul_add(value, weight, sums[p][v]);
+                        }
                     }
                 }
-                (x, w) = (x.wrapping_offset(args.column_step), w.wrapping_add(pixel_bytes));
+                (x, w) = (x.wrapping_offset(args.column_step), w.wrapping_add(M * pixel_bytes));
             }
             input = input.wrapping_offset(args.row_step);
             weights = weights.wrapping_offset(args.weight_row_step);

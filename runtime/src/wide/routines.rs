@@ -69,14 +69,17 @@ macro_rules! find {
             find_tile!($name, $lanes, $vnni, Kind::Integer(Dot::U8I8), $($vectors)*);
             find_blocks!($name, $lanes, $vnni, U8I8);
         }
-        if $name == depthwise_tile::ROUTINE {
-            return Some(routine!($lanes, $features, |l, args: &depthwise_tile::Arguments| {
-                depthwise::run(l, args)
-            }));
-        }
+        find!(@depthwise $name, $lanes, $features, 1 2 4 8);
         find!(@math $name, $lanes, $features, Exp Expm1 Log Log1p Tanh Sigmoid Erf);
         find!(@reduce $name, $lanes, $features, Sum Min Max);
     };
+    (@depthwise $name:ident, $lanes:ty, $features:literal, $($members:literal)*) => {$(
+        if $name == depthwise_tile::routine($members) {
+            return Some(routine!($lanes, $features, |l, args: &depthwise_tile::Arguments| {
+                depthwise::run::<$lanes, $members>(l, args)
+            }));
+        }
+    )*};
     (@math $name:ident, $lanes:ty, $features:literal, $($math:ident)*) => {$(
         if $name == Math::$math.routine() {
             return Some(routine!($lanes, $features, |l, to: *mut f32, from: *const f32, count: usize, offset: f32| {

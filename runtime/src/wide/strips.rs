@@ -82,7 +82,7 @@ pub unsafe fn reduce<L: Vectors>(
         }
         for distance in [8, 4, 2, 1] {
             if distance < L::LANES {
-                total = join(l, reduction, total, l.swap(total, distance));
+                total = join(l, reduction, total, l.shuffle(total, !0, distance));
             }
         }
         l.first_lane(total)

@@ -14,8 +14,8 @@ pub trait Vectors: Lanes + Copy {
     /// The bytes of one vector.
     const BYTES: usize = 4 * Self::LANES;
 
-    /// Each lane exchanged with the one whose number differs by the bits of `distance`.
-    fn swap(&self, value: Self::Vector, distance: usize) -> Self::Vector;
+    /// Lane `k` becomes lane `(k & kept) ^ flipped`.
+    fn shuffle(&self, value: Self::Vector, kept: usize, flipped: usize) -> Self::Vector;
     fn first_lane(&self, value: Self::Vector) -> f32;
 
     /// Claims that the processor has the instructions.
@@ -111,9 +111,10 @@ impl Vectors for Avx2 {
     const LANES: usize = 8;
 
     methods! {
-        swap(value: Y, distance: usize) -> Y = {
+        shuffle(value: Y, kept: usize, flipped: usize) -> Y = {
             let numbers = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-            _mm256_permutevar8x32_ps(value, _mm256_xor_si256(numbers, _mm256_set1_epi32(distance as i32)))
+            let kept = _mm256_and_si256(numbers, _mm256_set1_epi32(kept as i32));
+            _mm256_permutevar8x32_ps(value, _mm256_xor_si256(kept, _mm256_set1_epi32(flipped as i32)))
         };
         first_lane(value: Y) -> f32 = _mm256_cvtss_f32(value);
     }
@@ -196,9 +197,10 @@ impl Vectors for Avx512 {
     const LANES: usize = 16;
 
     methods! {
-        swap(value: Z, distance: usize) -> Z = {
+        shuffle(value: Z, kept: usize, flipped: usize) -> Z = {
             let numbers = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-            _mm512_permutexvar_ps(_mm512_xor_si512(numbers, _mm512_set1_epi32(distance as i32)), value)
+            let kept = _mm512_and_si512(numbers, _mm512_set1_epi32(kept as i32));
+            _mm512_permutexvar_ps(_mm512_xor_si512(kept, _mm512_set1_epi32(flipped as i32)), value)
         };
         first_lane(value: Z) -> f32 = _mm512_cvtss_f32(value);
     }

@@ -34,6 +34,21 @@ fn softmax_and_norms_along_each_axis() {
 }
 
 #[test]
+fn the_reduction_of_a_long_row_sees_every_place() {
+    // Row k has the odd value at place k, and the last row has none.
+    const LENGTH: usize = 149;
+    for (usual, odd) in [(-2.0, -1.0), (2.0, 1.0), (1.0, f32::NAN)] {
+        check(|c| {
+            let value = |at: usize| if at / LENGTH == at % LENGTH { odd } else { usual };
+            let values = (0..(LENGTH + 1) * LENGTH).map(value).collect();
+            let x = c.given(Array::from_vec(values, &[LENGTH + 1, LENGTH])?, 2)?;
+            let reductions = [Reduction::Sum, Reduction::Min, Reduction::Max];
+            reductions.into_iter().map(|reduction| c.b.reduce(reduction, x, &[1], false)).collect()
+        });
+    }
+}
+
+#[test]
 fn reductions_over_any_axes() {
     for (length, axes) in
         LENGTHS.into_iter().zip([&[0][..], &[2], &[1, 2], &[0, 2], &[0, 1, 2]].into_iter().cycle())

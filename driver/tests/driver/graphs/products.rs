@@ -124,7 +124,7 @@ fn attention_with_split_heads_and_a_mask() {
 #[test]
 fn convolutions_of_every_schedule() {
     // Channels in and out, groups, taps, stride, dilation, padding, and the image.
-    let cases: [([usize; 7], &[usize]); 13] = [
+    let cases: [([usize; 7], &[usize]); 17] = [
         ([40, 3, 1, 5, 1, 1, 2], &[6, 7]),
         ([30, 1, 1, 3, 1, 2, 1], &[19]),
         ([3, 16, 1, 5, 2, 1, 2], &[11, 14]),
@@ -136,6 +136,10 @@ fn convolutions_of_every_schedule() {
         ([12, 18, 3, 3, 1, 1, 1], &[6, 7]),
         ([43, 43, 43, 3, 1, 1, 1], &[6, 11]),
         ([8, 8, 8, 5, 2, 2, 6], &[7, 30]),
+        ([10, 10, 5, 3, 1, 1, 1], &[5, 11]),
+        ([52, 52, 13, 3, 2, 1, 1], &[6, 13]),
+        ([152, 152, 19, 3, 1, 1, 1], &[3, 7]),
+        ([32, 32, 4, 2, 1, 2, 1], &[21]),
         ([16, 16, 16, 4, 1, 1, 2], &[600]),
         ([4, 6, 2, 2, 1, 1, 1], &[3, 4, 5]),
     ];
@@ -159,6 +163,31 @@ fn convolutions_of_every_schedule() {
                 Sliding { stride, dilation, padding: (padding.into(), Dim::from(padding / 2)) };
             let result = c.b.conv(x, filter, &vec![sliding; image.len()], groups)?;
             Ok(vec![c.b.relu(result)?])
+        });
+    }
+}
+
+#[test]
+fn a_nan_stays_in_its_group_of_channels() {
+    check(|c| {
+        let value = |at: usize| if at == 5 * 36 + 14 { f32::NAN } else { at as f32 / 99.0 };
+        let x = c.given(Array::from_vec((0..20 * 36).map(value).collect(), &[1, 20, 6, 6])?, 1)?;
+        let filter = c.weights(DType::F32, &[20, 4, 3, 3])?;
+        Ok(vec![c.b.conv(x, filter, &[Sliding::default(), Sliding::default()], 5)?])
+    });
+}
+
+#[test]
+fn activations_of_short_rows() {
+    for [rows, columns] in [[70, 8], [41, 13], [19, 96], [5, 256]] {
+        check(|c| {
+            let (x, residual) =
+                (c.input(DType::F32, &[rows, 6], 1)?, c.input(DType::F32, &[rows, columns], 1)?);
+            let weights = c.weights(DType::F32, &[6, columns])?;
+            let product = c.b.matmul(x, weights)?;
+            let sum = c.b.add(product, residual)?;
+            let gated = c.b.silu(sum)?;
+            Ok(vec![c.b.silu(gated)?, sum])
         });
     }
 }
