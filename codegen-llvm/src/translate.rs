@@ -80,6 +80,8 @@ pub(crate) struct Translator<'a> {
     pub(crate) pointers: SecondaryMap<Var, Option<Pointer>>,
     /// The values that are one of their operands, lane by lane.
     pub(crate) selections: EntitySet<Var>,
+    /// The values that come from an addition.
+    sums: EntitySet<Var>,
     function: &'a Function,
     text: &'a mut String,
     declarations: &'a mut BTreeSet<String>,
@@ -99,11 +101,12 @@ pub(crate) fn function(
     declarations: &mut BTreeSet<String>,
 ) {
     let (pointers, label) = (memory::plan_pointers(function), String::new());
-    let (selections, constants, names) = Default::default();
+    let (selections, sums, constants, names) = Default::default();
     let mut this = Translator {
         isa,
         pointers,
         selections,
+        sums,
         function,
         text,
         declarations,
@@ -180,6 +183,20 @@ impl Translator<'_> {
         }
     }
 
+    /// `var`, behind a fence that emits nothing if it may end a sum across lanes. LLVM 22 turns such
+    /// a sum of bytes' products or distances into `vpdpbusd` or `psadbw`, and then adds too few lanes.
+    fn hide_integer_sum(&mut self, var: Var) -> Operand {
+        let (value, ty) = (self.get(var), self.ty(var));
+        if !self.sums.contains(var) || ty.lane.is_float() || self.isa.is_arm() {
+            return value;
+        }
+        let words = ty.lanes * ty.lane.bits() as usize / 32;
+        let floats = self.cast("bitcast", &value, &format!("<{words} x float>"));
+        let fenced =
+            self.intrinsic(&floats.ty, &format!("arithmetic.fence.v{words}f32"), &[&floats]);
+        self.cast("bitcast", &fenced, &value.ty)
+    }
+
     pub(crate) fn intrinsic(&mut self, ty: &str, name: &str, arguments: &[&Operand]) -> Operand {
         let types: Vec<_> = arguments.iter().map(|argument| &*argument.ty).collect();
         self.declarations.insert(format!("declare {ty} @llvm.{name}({})", types.join(", ")));
@@ -232,6 +249,9 @@ impl Translator<'_> {
                     Inst::Select(..) | Inst::Binary(BinaryOp::Min | BinaryOp::Max, ..)
                 ) {
                     self.selections.insert(*var);
+                }
+                if let Inst::Binary(BinaryOp::Add, ..) = inst {
+                    self.sums.insert(*var);
                 }
                 self.names[*var] = Some(self.inst(inst, self.ty(*var)).name);
                 self.define_pointers(&[*var]);
@@ -289,7 +309,8 @@ impl Translator<'_> {
             Inst::Convert(conversion, a) => self.convert(conversion, a, ty),
             Inst::Splat(a) => self.splat(&self.get(a), ty.lanes),
             Inst::Extract(a, lane) => {
-                self.emit(name, format!("extractelement {}, i32 {lane}", self.get(a)))
+                let vector = self.hide_integer_sum(a);
+                self.emit(name, format!("extractelement {vector}, i32 {lane}"))
             }
             Inst::Insert(a, scalar, lane) => {
                 self.emit(name, format!("insertelement {}, i32 {lane}", self.list(&[a, scalar])))

@@ -49,6 +49,24 @@ fn the_reduction_of_a_long_row_sees_every_place() {
 }
 
 #[test]
+fn sums_of_the_products_and_distances_of_bytes() {
+    for (length, sum_type) in
+        [8, 16, 32, 64].into_iter().zip([DType::I32; 4]).chain([(16, DType::I64)])
+    {
+        check(|c| {
+            let mut widened = |dtype| {
+                let bytes = c.input(dtype, &[1, length], 0)?;
+                c.b.cast(bytes, sum_type)
+            };
+            let (x, y, signed) = (widened(DType::U8)?, widened(DType::U8)?, widened(DType::I8)?);
+            let (products, differences) = (c.b.mul(x, signed)?, c.b.sub(x, y)?);
+            let distances = c.b.unary(Unary::Abs, differences)?;
+            Ok(vec![c.b.sum(products, &[1], false)?, c.b.sum(distances, &[1], false)?])
+        });
+    }
+}
+
+#[test]
 fn reductions_over_any_axes() {
     for (length, axes) in
         LENGTHS.into_iter().zip([&[0][..], &[2], &[1, 2], &[0, 2], &[0, 1, 2]].into_iter().cycle())
