@@ -193,6 +193,41 @@ impl Maker {
         self.settle_zeros(Known { value: result, class })
     }
 
+    /// Small integers that are widened, combined, and then reduced or narrowed again. Back ends look
+    /// for such idioms, to use one special instruction.
+    pub fn widened(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let small = [DType::U8, DType::U8, DType::I8, DType::I16, DType::U16];
+        let (wide, shape) =
+            (dice.pick(&[DType::I16, DType::I32, DType::I32, DType::I64]), self.b.shape(x.value));
+        let mut operand = || {
+            let ty = TensorType::new(dice.pick(&small), &shape);
+            let narrow = self.fresh(dice, &ty, false)?;
+            self.b.cast(narrow.value, wide)
+        };
+        let (a, b) = (operand()?, operand()?);
+        let mut value = match dice.below(3) {
+            0 => self.b.add(a, b)?,
+            1 => self.b.sub(a, b)?,
+            _ => self.b.mul(a, b)?,
+        };
+        for _ in 0..dice.below(3) {
+            let limit = dice.pick(&[0, 1, 8, 127, 255]);
+            value = match dice.below(6) {
+                0 | 1 => self.b.unary(Unary::Abs, value)?,
+                2 => self.b.add(value, 1)?,
+                3 => self.b.binary(Binary::Shr, value, dice.pick(&[1, 8, 15, 16]))?,
+                4 => self.b.binary(Binary::Min, value, limit)?,
+                _ => self.b.binary(Binary::Max, value, -limit)?,
+            };
+        }
+        Ok(Known::exact(if dice.one_in(3) {
+            self.b.cast(value, dice.pick(&small))?
+        } else {
+            let reduction = if dice.one_in(2) { Reduction::Sum } else { reduction(dice) };
+            self.b.reduce(reduction, value, &[shape.len().saturating_sub(1)], false)?
+        }))
+    }
+
     pub fn scan(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
         let (axis, reduction) = (self.axis(dice, x.value)?, reduction(dice));
         let (x, class) = self.combined(reduction, x, self.most(&self.b.size(x.value, axis)?)?)?;

@@ -7,7 +7,7 @@ use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
 type Step = fn(&mut Maker, &mut Dice, Known) -> Result<Known>;
 
 /// Each kind of step, and how often it is chosen.
-const STEPS: [(Step, usize); 34] = [
+const STEPS: [(Step, usize); 35] = [
     (Maker::unary, 3),
     (Maker::smooth, 2),
     (Maker::math, 1),
@@ -17,6 +17,7 @@ const STEPS: [(Step, usize); 34] = [
     (Maker::cast, 4),
     (Maker::bitcast, 1),
     (Maker::reduce, 6),
+    (Maker::widened, 3),
     (Maker::scan, 1),
     (Maker::order, 1),
     (Maker::softmax, 1),
