@@ -1,4 +1,4 @@
-//! Random steps that compute: elementwise work, reductions and products.
+//! Random steps that compute: elementwise work and reductions.
 
 use tensorkiln_ir::graph::{Binary, Compare, Reduction, Unary};
 use tensorkiln_ir::{DType, Dim, Result, TensorType};
@@ -6,8 +6,6 @@ use tensorkiln_ops::Sliding;
 
 use super::values::{Class, Dice, Known, Maker, skip};
 
-/// The interpreter is slow, so no product has more multiplications.
-const MAX_PRODUCTS: usize = 250_000;
 /// Both sides' bound for a math function.
 const MATH_ROUNDINGS: f64 = 6.0;
 
@@ -280,131 +278,6 @@ impl Maker {
         Ok(Known { value, class })
     }
 
-    /// The other operand of a product with `x`, and the type in which they are summed.
-    fn factor(&mut self, dice: &mut Dice, x: Known, shape: Vec<Dim>) -> Result<(Known, DType)> {
-        let own = self.b.dtype(x.value);
-        let (dtype, accumulator) = match own {
-            DType::U8 | DType::I8 => (dice.pick(&[DType::I8, DType::U8]), DType::I32),
-            DType::F32 if dice.one_in(6) => (dice.pick(&[DType::F16, DType::BF16]), DType::F32),
-            _ if own.is_half() => (own, DType::F32),
-            _ => (own, own),
-        };
-        let other = self.of_type(dice, &TensorType::new(dtype, shape), true)?;
-        Ok((self.tame(other)?, accumulator))
-    }
-
-    fn product_class(
-        &self,
-        [a, b]: [Known; 2],
-        result: Known,
-        depth: &Dim,
-        whole: bool,
-    ) -> Result<Class> {
-        let (ty, depth) = (self.b.ty(result.value), self.most(depth)?);
-        if self.most(&ty.count())?.saturating_mul(depth) > MAX_PRODUCTS {
-            return skip();
-        }
-        let ((x, first), (y, second), depth) = (a.class.limits(), b.class.limits(), depth as f64);
-        let whole = whole && a.is_whole() && b.is_whole();
-        Class::computed(
-            ty.dtype,
-            whole,
-            depth * x * y,
-            depth * (x * second + y * first),
-            depth.min(64.0) + 2.0,
-        )
-    }
-
-    pub fn matmul(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
-        let (x, shape, other) = (self.tame(x)?, self.b.shape(x.value), self.dim(dice));
-        let (on_left, transposed) = (shape.len() < 2 || !dice.one_in(4), dice.one_in(3));
-        let Some(depth) = shape.iter().rev().nth(usize::from(!on_left)).cloned() else {
-            return skip();
-        };
-        let mut sizes = if dice.one_in(2) {
-            shape[..shape.len().saturating_sub(2)].to_vec()
-        } else {
-            Vec::new()
-        };
-        let last = sizes.len() + 1;
-        sizes.extend(if on_left != transposed {
-            [depth.clone(), other]
-        } else {
-            [other, depth.clone()]
-        });
-        let (mut y, accumulator) = self.factor(dice, x, sizes)?;
-        if transposed {
-            y.value = self.b.transpose(y.value, last - 1, last)?;
-        }
-        let [a, b] = if on_left { [x, y] } else { [y, x] };
-        let result = Known::exact(self.b.matmul_as(a.value, b.value, accumulator)?);
-        let class = self.product_class([a, b], result, &depth, true)?;
-        self.settle_zeros(Known { class, ..result })
-    }
-
-    /// Product, softmax, product.
-    pub fn attention(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
-        let mut scores = self.matmul(dice, x)?;
-        if dice.one_in(2) {
-            scores = self.binary(dice, scores)?;
-        }
-        if let Class::Rounded(_) = scores.class {
-            return skip();
-        }
-        let weights = self.softmax(dice, scores)?;
-        self.matmul(dice, weights)
-    }
-
-    pub fn conv(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
-        let spatial = dice.pick(&[1, 2, 2, 2, 3]);
-        let x = match self.b.rank(x.value) == spatial + 2 {
-            true => self.tame(x)?,
-            false => {
-                let mut shape = vec![
-                    dice.pick(&[1, 1, 2]).into(),
-                    dice.pick(&[1, 2, 3, 4, 8, 16, 17, 32]).into(),
-                ];
-                shape.extend((0..spatial).map(|_| {
-                    if dice.one_in(3) { self.dim(dice) } else { Dim::from(1 + dice.below(10)) }
-                }));
-                let dtype = dice.pick(&[
-                    DType::F32,
-                    DType::F32,
-                    DType::F32,
-                    DType::U8,
-                    self.b.dtype(x.value),
-                ]);
-                self.fresh(dice, &TensorType::new(dtype, shape), true)?
-            }
-        };
-        let Some(channels) = self.b.size(x.value, 1)?.as_usize() else { return skip() };
-        let members = dice.pick(&[2, 4, 8]);
-        let few = if channels % members == 0 { channels / members } else { 1 };
-        let groups = dice.pick(&[1, 1, 1, channels, channels, 2 - channels % 2, few, few]).max(1);
-        let each = if groups > 2 {
-            channels / groups * dice.pick(&[1, 1, 2])
-        } else {
-            dice.size().min(48)
-        };
-        let is_plain = dice.one_in(3);
-        let mut filter = vec![Dim::from(groups * each), (channels / groups).into()];
-        filter.extend(
-            (0..spatial)
-                .map(|_| Dim::from(if is_plain { 3 } else { dice.pick(&[1, 1, 2, 3, 3, 5]) })),
-        );
-        let mut axes: Vec<Sliding> = (0..spatial).map(|_| sliding(dice)).collect();
-        if is_plain {
-            axes.iter_mut().for_each(|axis| (axis.stride, axis.dilation) = (1, 1));
-        }
-        let depth = Dim::product(&filter[1..]);
-        let (filter, accumulator) = self.factor(dice, x, filter)?;
-        let result =
-            Known::exact(self.b.conv_as(x.value, filter.value, &axes, groups, accumulator)?);
-        // Winograd's method has fractions in it.
-        let class = self.product_class([x, filter], result, &depth, self.strict)?;
-        self.settle_zeros(Known { class, ..result })
-    }
-
     pub fn pool(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
         let (count, reduction) = (1 + dice.below(2), reduction(dice));
         let taps: Vec<Dim> = (0..count).map(|_| Dim::from(1 + dice.below(3))).collect();
@@ -415,7 +288,7 @@ impl Maker {
     }
 }
 
-fn sliding(dice: &mut Dice) -> Sliding {
+pub fn sliding(dice: &mut Dice) -> Sliding {
     let padding = (dice.pick(&[0, 1, 1, 2]).into(), dice.pick(&[0, 1, 1, 3]).into());
     Sliding { stride: dice.pick(&[1, 1, 2, 3]), dilation: dice.pick(&[1, 1, 1, 2]), padding }
 }

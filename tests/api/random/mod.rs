@@ -7,6 +7,7 @@
 mod arithmetic;
 mod movement;
 mod opaque;
+mod products;
 mod sizes;
 mod steps;
 mod values;
