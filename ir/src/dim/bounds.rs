@@ -3,29 +3,30 @@
 //! The search replaces one atom at a time by a bound on it, until every term is plainly not
 //! negative. It is sound and incomplete: `false` means only that no proof was found.
 
+use std::collections::BTreeMap;
+
 use super::{Atom, Dim, Term};
 
 /// Steps that one proof may take, which keeps the cost of a failed search bounded.
 const FUEL: u32 = 48;
+
+/// Factors that a claim may gain during its proof. A step can multiply it by a sum, so fuel alone
+/// does not keep it small.
+const GROWTH: usize = 64;
 
 /// Beyond this a coefficient may have saturated, and algebra on it is no longer exact.
 const EXACT: u64 = 1 << 62;
 
 impl Atom {
     pub(super) fn is_non_negative(&self) -> bool {
-        match self {
-            Atom::Index(_) | Atom::Symbol(_) | Atom::Broadcast(..) => true,
-            Atom::Div(a, _) => a.is_non_negative(),
-            Atom::Min(a, b) => a.is_non_negative() && b.is_non_negative(),
-            Atom::Max(a, b) => a.is_non_negative() || b.is_non_negative(),
-        }
+        Lemmas::default().atom_holds(self)
     }
 }
 
 impl Dim {
     /// Whether this is proved to be at least 0.
     pub fn is_non_negative(&self) -> bool {
-        prove(self, &mut { FUEL })
+        Search::run(self, &mut Lemmas::default())
     }
 
     /// Whether this is proved to be at most `other`.
@@ -69,6 +70,10 @@ impl Dim {
         Some(sum)
     }
 
+    fn factor_count(&self) -> usize {
+        self.terms().iter().map(|term| term.factors.len()).sum()
+    }
+
     fn varies(&self) -> bool {
         self.is_late() || self.any_atom(&mut |atom| matches!(atom, Atom::Index(_)))
     }
@@ -98,62 +103,109 @@ fn extreme_of(atom: &Atom, upper: bool) -> Option<Dim> {
     }
 }
 
-fn prove(dim: &Dim, fuel: &mut u32) -> bool {
-    if let Some(value) = dim.as_const() {
-        return value >= 0;
+/// Which operands of a claim's atoms are proved not negative. Every step asks again, so without
+/// this record the cost is exponential in how deeply the atoms nest.
+#[derive(Default)]
+struct Lemmas(BTreeMap<Dim, bool>);
+
+impl Lemmas {
+    fn holds(&mut self, dim: &Dim) -> bool {
+        if let Some(&known) = self.0.get(dim) {
+            return known;
+        }
+        let proved = Search::run(dim, self);
+        self.0.insert(dim.clone(), proved);
+        proved
     }
-    let plain =
-        |term: &Term| term.coefficient > 0 && term.factors.iter().all(Atom::is_non_negative);
-    if dim.constant >= 0 && dim.terms().iter().all(plain) {
-        return true;
+
+    fn atom_holds(&mut self, atom: &Atom) -> bool {
+        match atom {
+            Atom::Index(_) | Atom::Symbol(_) | Atom::Broadcast(..) => true,
+            Atom::Div(a, _) => self.holds(a),
+            Atom::Min(a, b) => self.holds(a) && self.holds(b),
+            Atom::Max(a, b) => self.holds(a) || self.holds(b),
+        }
     }
-    let huge = dim.all_terms().any(|term| term.coefficient.unsigned_abs() >= EXACT);
-    if *fuel == 0 || huge || has_counterexample(dim) {
-        return false;
-    }
-    *fuel -= 1;
-    // Compound atoms go first: their bounds bring in variables that may cancel.
-    let rank = |atom: &Atom| match atom {
-        Atom::Symbol(_) => 0,
-        Atom::Index(_) => 1,
-        _ => 2,
-    };
-    let mut places: Vec<(&Term, usize)> =
-        dim.terms().iter().flat_map(|t| (0..t.factors.len()).map(move |at| (t, at))).collect();
-    places.sort_by_key(|&(term, at)| std::cmp::Reverse(rank(&term.factors[at])));
-    places.into_iter().any(|(term, at)| *fuel > 0 && eliminate(dim, term, at, fuel))
 }
 
-/// Tries to prove `dim` with a bound in the place of factor `at` of `term`.
-fn eliminate(dim: &Dim, term: &Term, at: usize, fuel: &mut u32) -> bool {
-    let mut weight = term.clone();
-    let atom = weight.factors.remove(at);
-    let positive = term.coefficient > 0;
-    if positive && matches!(atom, Atom::Index(_) | Atom::Symbol(_)) {
-        return false;
+/// The search for a proof that one claim is not negative.
+struct Search<'a> {
+    fuel: u32,
+    most_factors: usize,
+    lemmas: &'a mut Lemmas,
+}
+
+impl Search<'_> {
+    fn run(dim: &Dim, lemmas: &mut Lemmas) -> bool {
+        Search { fuel: FUEL, most_factors: dim.factor_count() + GROWTH, lemmas }.prove(dim)
     }
-    if !weight.factors.iter().all(Atom::is_non_negative) {
-        return false;
-    }
-    let (rest, weight) = (dim - Dim::from(term.clone()), Dim::from(weight));
-    let with = |bound: &Dim, fuel: &mut u32| prove(&(&rest + &weight * bound), fuel);
-    match &atom {
-        Atom::Index(index) => with(&(&index.extent - 1), fuel),
-        Atom::Symbol(symbol) => symbol.bound().is_some_and(|bound| with(bound, fuel)),
-        Atom::Min(a, b) | Atom::Max(a, b) if positive == matches!(atom, Atom::Max(..)) => {
-            with(a, fuel) || with(b, fuel)
+
+    fn prove(&mut self, dim: &Dim) -> bool {
+        if let Some(value) = dim.as_const() {
+            return value >= 0;
         }
-        Atom::Min(a, b) | Atom::Max(a, b) | Atom::Broadcast(a, b) => with(a, fuel) && with(b, fuel),
-        Atom::Div(a, b) => {
-            // Under a loop variable the divisor is an extent of something, so it is not 0.
-            let indexed = a.any_atom(&mut |atom| matches!(atom, Atom::Index(_)));
-            let nearest = if positive { a - b + 1 } else { a.clone() };
-            let relaxed = (indexed || Dim::ONE.is_at_most(b))
-                && match weight.exact_div(b) {
-                    Some(multiple) => prove(&(&rest + multiple * nearest), fuel),
-                    None => prove(&(&rest * b + &weight * nearest + b - 1), fuel),
-                };
-            relaxed || (a.is_non_negative() && with(if positive { &Dim::ZERO } else { a }, fuel))
+        let plain = |term: &Term| {
+            term.coefficient > 0 && term.factors.iter().all(|atom| self.lemmas.atom_holds(atom))
+        };
+        if dim.constant >= 0 && dim.terms().iter().all(plain) {
+            return true;
+        }
+        let huge = dim.all_terms().any(|term| term.coefficient.unsigned_abs() >= EXACT);
+        if self.fuel == 0
+            || dim.factor_count() > self.most_factors
+            || huge
+            || has_counterexample(dim)
+        {
+            return false;
+        }
+        self.fuel -= 1;
+        // Compound atoms go first: their bounds bring in variables that may cancel.
+        let rank = |atom: &Atom| match atom {
+            Atom::Symbol(_) => 0,
+            Atom::Index(_) => 1,
+            _ => 2,
+        };
+        let mut places: Vec<(&Term, usize)> =
+            dim.terms().iter().flat_map(|t| (0..t.factors.len()).map(move |at| (t, at))).collect();
+        places.sort_by_key(|&(term, at)| std::cmp::Reverse(rank(&term.factors[at])));
+        places.into_iter().any(|(term, at)| self.fuel > 0 && self.eliminate(dim, term, at))
+    }
+
+    /// Tries to prove `dim` with a bound in the place of factor `at` of `term`.
+    fn eliminate(&mut self, dim: &Dim, term: &Term, at: usize) -> bool {
+        let mut weight = term.clone();
+        let atom = weight.factors.remove(at);
+        let positive = term.coefficient > 0;
+        if positive && matches!(atom, Atom::Index(_) | Atom::Symbol(_)) {
+            return false;
+        }
+        if !weight.factors.iter().all(|atom| self.lemmas.atom_holds(atom)) {
+            return false;
+        }
+        let (rest, weight) = (dim - Dim::from(term.clone()), Dim::from(weight));
+        let with = |bound: &Dim| &rest + &weight * bound;
+        match &atom {
+            Atom::Index(index) => self.prove(&with(&(&index.extent - 1))),
+            Atom::Symbol(symbol) => symbol.bound().is_some_and(|bound| self.prove(&with(bound))),
+            Atom::Min(a, b) | Atom::Max(a, b) if positive == matches!(atom, Atom::Max(..)) => {
+                self.prove(&with(a)) || self.prove(&with(b))
+            }
+            Atom::Min(a, b) | Atom::Max(a, b) | Atom::Broadcast(a, b) => {
+                self.prove(&with(a)) && self.prove(&with(b))
+            }
+            Atom::Div(a, b) => {
+                // Under a loop variable the divisor is an extent of something, so it is not 0.
+                let indexed = a.any_atom(&mut |atom| matches!(atom, Atom::Index(_)));
+                let nearest = if positive { a - b + 1 } else { a.clone() };
+                let relaxed = (indexed || self.lemmas.holds(&(b - 1)))
+                    && match weight.exact_div(b) {
+                        Some(multiple) => self.prove(&(&rest + multiple * nearest)),
+                        None => self.prove(&(&rest * b + &weight * nearest + b - 1)),
+                    };
+                relaxed
+                    || (self.lemmas.holds(a)
+                        && self.prove(&with(if positive { &Dim::ZERO } else { a })))
+            }
         }
     }
 }

@@ -20,6 +20,23 @@ fn lanes_of_an_aligned_vector_share_a_quotient() {
     assert_eq!((&vector * 16 + lane).floor_div(64), vector.floor_div(4));
 }
 
+/// Proofs about these grow at every step and fail, as for the rows of a padded image of any size.
+#[test]
+fn nested_remainders_by_sums_keep_their_values() {
+    let (m, n) = (Dim::named("m"), Dim::named("n"));
+    let position = Dim::from(&Index { id: 0, extent: (&m + 2) * (&n + 1) * 30 });
+    let (mut dim, mut value) = (position, 500);
+    for more in [9, 5, 1] {
+        dim = dim.modulo(&m * 2 + &n + more).minimum(&m * &n);
+        value = (value % (3 * 2 + 3 + more)).min(3 * 3);
+        let at_point = dim.evaluate(&mut |atom| match atom {
+            Atom::Index(_) => Some(500),
+            _ => Some(3),
+        });
+        assert_eq!(at_point, Some(value), "{dim}");
+    }
+}
+
 struct Random(u64);
 
 impl Random {
@@ -40,7 +57,7 @@ fn expressions_over_loop_variables_keep_their_values() {
         let extents =
             [(m.clone(), sizes[0]), (&n * &m * 3, sizes[0] * sizes[1] * 3), (8.into(), 8)];
         let points = extents.each_ref().map(|(_, extent)| random.below(*extent));
-        let mut pool = vec![(m, sizes[0]), (n, sizes[1])];
+        let mut pool = vec![(&m + &n + 1, sizes[0] + sizes[1] + 1), (m, sizes[0]), (n, sizes[1])];
         for (id, (extent, _)) in extents.into_iter().enumerate() {
             pool.push((Dim::from(&Index { id: id as u32, extent }), points[id]));
         }
