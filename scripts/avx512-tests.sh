@@ -11,13 +11,13 @@ binary=$(cargo test --locked --release --features llvm --test api --no-run 2>&1 
     sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-mkdir -p "$scratch"/{root/{bin,proc,sys,tmp},disc/isolinux}
-cp "$binary" "$scratch/root/bin/tests"
+mkdir -p "$scratch"/{guest/{bin,proc,sys,tmp},disc/isolinux}
+cp "$binary" "$scratch/guest/bin/tests"
 cd "$scratch"
 
-cp /bin/busybox root/bin
-ldd root/bin/tests | grep -o '/[^ ]*' | xargs cp --parents --dereference --target-directory root
-cat >root/init <<END
+cp /bin/busybox guest/bin
+ldd guest/bin/tests | grep -o '/[^ ]*' | xargs cp --parents --dereference --target-directory guest
+cat >guest/init <<END
 #!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc proc /proc
@@ -28,8 +28,8 @@ grep -q avx512_vnni /proc/cpuinfo &&
 sleep 1
 poweroff -f
 END
-chmod +x root/init
-(cd root && find . | cpio --create --quiet --format newc) >disc/initrd
+chmod +x guest/init
+(cd guest && find . | cpio --create --quiet --format newc) >disc/initrd
 
 apt-get download -qq "$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends/ { print $2 }')"
 dpkg-deb --fsys-tarfile linux-image-*.deb | tar --extract --to-stdout --wildcards './boot/vmlinuz*' >disc/kernel
