@@ -1,8 +1,7 @@
 //! What this project's own command line and C library need beyond the public API. It may change
 //! in any release.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tensorkiln_driver as driver;
@@ -10,7 +9,7 @@ use tensorkiln_ir as ir;
 use tensorkiln_runtime::Executable;
 
 pub use crate::graph::ModelFile;
-use crate::{CompiledFunction, DType, Dim, Error, Graph, Options, Result, Tensor, TensorView};
+use crate::{Build, CompiledFunction, DType, Dim, Graph, Options, Result, Tensor, TensorView};
 
 /// The graph's nodes. Its last inputs and outputs are its state.
 pub fn ir_graph(graph: &Graph) -> &ir::Graph {
@@ -68,45 +67,26 @@ pub fn call_timed(
     function.call_timed(inputs, times)
 }
 
-/// A file that is whole on disk, under a temporary name. Dropping it removes it.
-#[derive(Debug)]
-pub struct StagedFile {
-    file: tempfile::TempPath,
-    path: PathBuf,
+/// The build, which then refuses to replace any of `sources`.
+pub fn sparing(mut build: Build, sources: Vec<PathBuf>) -> Build {
+    build.sources = sources;
+    build
 }
 
-fn cannot_write(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::new(format!("cannot write {}: {cause}", path.display()))
+/// The options, with a choice of how the weights are held.
+#[cfg(feature = "language")]
+pub fn with_access(
+    mut options: crate::language::LanguageOptions,
+    access: ir::Access,
+) -> crate::language::LanguageOptions {
+    options.access = access;
+    options
 }
 
-/// Writes what is to become `path`, beside it. A symbolic link is followed.
-pub fn stage_file(
-    path: &Path,
-    write: impl FnOnce(&mut dyn Write) -> Result<()>,
-) -> Result<StagedFile> {
-    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let stage = || -> Result<_> {
-        let earlier = target.metadata().ok();
-        ir::ensure!(earlier.as_ref().is_none_or(|earlier| earlier.is_file()), "it is not a file");
-        let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty());
-        // Made as any new file is, so that it does not have a temporary file's private mode.
-        let create = |path: &Path| std::fs::File::create_new(path);
-        let mut file =
-            tempfile::Builder::new().make_in(folder.unwrap_or(Path::new(".")), create)?;
-        earlier.map_or(Ok(()), |earlier| file.as_file().set_permissions(earlier.permissions()))?;
-        write(file.as_file_mut())?;
-        file.as_file().sync_all()?;
-        Ok(file.into_temp_path())
-    };
-    let file = stage().map_err(|cause| cannot_write(path, cause))?;
-    Ok(StagedFile { file, path: target })
-}
-
-impl StagedFile {
-    /// Gives the file its name, in the place of any earlier one.
-    pub fn commit(self) -> Result<()> {
-        self.file.persist(&self.path).map_err(|cause| cannot_write(&self.path, cause.error))
-    }
+/// The files that a language model was made from.
+#[cfg(feature = "language")]
+pub fn files_of(model: &crate::language::LanguageModel) -> &[PathBuf] {
+    &model.files
 }
 
 /// Feeds a model that was compiled [`profiled`], and tells `record` the time of each call.

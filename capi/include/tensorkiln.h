@@ -120,8 +120,11 @@ typedef struct tk_variable {
 /* A model that is not compiled yet. */
 typedef struct tk_graph tk_graph;
 
-/* From an ONNX file or a saved graph. Weights are mapped, so the file must not change meanwhile. */
+/* From an ONNX file or a saved graph. It has a private copy, so the files may change afterwards. */
 tk_error *tk_graph_load(const char *path, tk_graph **out);
+/* The same with no copy: the files are mapped. None may be written or cut while the graph, or
+ * anything made from it, lives. */
+tk_error *tk_graph_mmap(const char *path, tk_graph **out);
 /* The same from memory, which is copied. */
 tk_error *tk_graph_load_bytes(const void *bytes, size_t length, tk_graph **out);
 /* Replaces the file in one step, or leaves it as it was. */

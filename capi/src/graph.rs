@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::path::Path;
 
-use tensorkiln::{Graph, Port, Result, Tensor};
+use tensorkiln::{Graph, LoadOptions, Port, Result, Tensor};
 
 use crate::boundary::{Out, Status, array, free, give, guard, required, text};
 use crate::types::{CType, Keeper};
@@ -73,6 +73,15 @@ unsafe fn path<'a>(path: *const c_char) -> Result<&'a Path> {
 unsafe extern "C" fn tk_graph_load(file: *const c_char, out: Out<Option<Box<CGraph>>>) -> Status {
     // SAFETY: the header asks for text.
     give(out, || Ok(Graph::load(unsafe { path(file) }?)?.into()))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tk_graph_mmap(file: *const c_char, out: Out<Option<Box<CGraph>>>) -> Status {
+    give(out, || {
+        // SAFETY: the header asks for text, and for files that do not change.
+        let (file, options) = unsafe { (path(file)?, LoadOptions::new().mmap()) };
+        Ok(Graph::load_with(file, options)?.into())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -4,16 +4,21 @@
 //! so processes need no lock, and it carries a checksum, so a damaged one is a miss. No failure
 //! here is an error: the code is then compiled again.
 //!
+//! The checksum does not stop forgery, so a folder or a file that another user could have written
+//! is not used at all.
+//!
 //! The file is the magic, the checksum of the key and of what follows, and then each object after
 //! its length. Numbers are little-endian.
 
-use std::fs::{self, File};
+use std::fs;
 use std::hash::Hash;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use xxhash_rust::xxh3::Xxh3;
+
+use crate::private_folder::PrivateFolder;
 
 /// Ends with the format's version.
 const MAGIC: &[u8; 8] = b"TKCACHE1";
@@ -25,7 +30,8 @@ const ABANDONED: Duration = Duration::from_secs(3600);
 /// The size of a cache unless the user gives one: the code of about a thousand models.
 pub const DEFAULT_CACHE_BYTES: u64 = 256 << 20;
 
-/// A folder of compiled code. Its contents get executed, so only the user may be able to write it.
+/// A folder of compiled code. Its contents get executed, so it is ignored if another user can
+/// write it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Cache {
     /// Made when it is first written.
@@ -46,6 +52,11 @@ impl Cache {
         let in_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
         let caches = || path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(in_home)));
         path("TENSORKILN_CACHE_DIR").or_else(|| Some(caches()?.join("tensorkiln"))).map(Self::at)
+    }
+
+    /// Why the folder is ignored, if it exists and is.
+    pub fn refusal(&self) -> Option<io::Error> {
+        PrivateFolder::open(&self.directory).err().filter(|_| self.directory.exists())
     }
 
     pub(crate) fn entry(&self, inputs: &impl Hash) -> Entry<'_> {
@@ -86,8 +97,8 @@ pub(crate) struct Entry<'a> {
 }
 
 impl Entry<'_> {
-    fn path(&self) -> PathBuf {
-        self.cache.directory.join(format!("{:032x}.{EXTENSION}", self.key))
+    fn name(&self) -> String {
+        format!("{:032x}.{EXTENSION}", self.key)
     }
 
     fn checksum(&self, contents: &[u8]) -> [u8; 16] {
@@ -98,7 +109,9 @@ impl Entry<'_> {
     }
 
     pub(crate) fn read(&self) -> Option<Vec<Vec<u8>>> {
-        let bytes = fs::read(self.path()).ok()?;
+        let mut file = PrivateFolder::open(&self.cache.directory).ok()?.file(&self.name()).ok()?;
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).ok()?;
         let (checksum, mut rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
         if *checksum != self.checksum(rest) {
             return None;
@@ -109,7 +122,7 @@ impl Entry<'_> {
             objects.push(object.to_vec());
             rest = after;
         }
-        let _ = File::open(self.path()).and_then(|file| file.set_modified(SystemTime::now()));
+        let _ = file.set_modified(SystemTime::now());
         Some(objects)
     }
 
@@ -127,11 +140,12 @@ impl Entry<'_> {
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
         folders.recursive(true).create(&self.cache.directory)?;
+        PrivateFolder::open(&self.cache.directory)?;
         let suffix = format!(".{PARTIAL_EXTENSION}");
         let mut file =
             tempfile::Builder::new().suffix(&suffix).tempfile_in(&self.cache.directory)?;
         file.write_all(&[&MAGIC[..], &self.checksum(&contents), &contents].concat())?;
-        file.persist(self.path())?;
+        file.persist(self.cache.directory.join(self.name()))?;
         Ok(())
     }
 }

@@ -9,7 +9,9 @@ mod cache;
 mod inspect;
 mod jit;
 mod options;
+mod private_folder;
 mod recipe;
+mod staging;
 mod tiering;
 
 use tensorkiln_ir::{Graph, Program, Result, Target};
@@ -18,6 +20,7 @@ pub use cache::{Cache, DEFAULT_CACHE_BYTES};
 pub use inspect::{Listing, explain, listing};
 pub use jit::{generate, load};
 pub use options::{Backend, Options};
+pub use staging::Staging;
 pub use tensorkiln_runtime as runtime;
 pub use tiering::Compiled;
 

@@ -1,19 +1,15 @@
 //! Shared, immutable bytes: a range of a mapped file or of any owned buffer.
 //!
-//! Weights travel from file to kernel as [`Bytes`], so they are never copied on the way.
+//! Weights travel from file to kernel as [`Bytes`], so once loaded they are not copied.
 
 #![allow(unsafe_code)]
 
 use std::any::Any;
 use std::fmt;
-use std::fs::File;
 use std::ops::{Deref, Range};
-use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use memmap2::Mmap;
-
-use crate::{Error, Result, ensure};
 
 trait Owner: Any + Send + Sync {
     fn bytes(&self) -> &[u8];
@@ -50,17 +46,6 @@ impl Bytes {
     /// The bytes of `elements`, without a copy.
     pub fn from_vec<T: bytemuck::NoUninit + Send + Sync>(elements: Vec<T>) -> Self {
         Self::from_owner(Elements(elements))
-    }
-
-    /// Maps a file, which must not change while it is mapped.
-    pub fn map(path: &Path) -> Result<Self> {
-        let failed = |cause| Error::new(format!("cannot read {}: {cause}", path.display()));
-        // Checked before opening, since opening a pipe would wait for a writer.
-        let metadata = path.metadata().map_err(failed)?;
-        ensure!(metadata.is_file(), "cannot read {}: it is not a file", path.display());
-        let file = File::open(path).map_err(failed)?;
-        // SAFETY: the map is read-only, and the docs ask that a model is not rewritten in use.
-        unsafe { Mmap::map(&file) }.map(Self::from_owner).map_err(failed)
     }
 
     /// The part at `range`, if it lies inside.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use tensorkiln_ir::{self as ir, ensure};
+use tensorkiln_ir::{self as ir, Access, ensure};
 use tensorkiln_runtime::{CallOptions, Executable, HostOutput, Input};
 
 use crate::{
@@ -36,22 +36,36 @@ pub struct BuiltModel {
 }
 
 impl BuiltModel {
-    /// Maps an ELF object, with its embedded params or else the `.params` file beside it.
+    /// Loads an ELF object, with its embedded params or else the `.params` file beside it. The
+    /// files may change afterwards.
     ///
     /// Of the options, those on threads, denormals and arenas apply. Each `EnvFunc` that the model
     /// calls must be registered.
     ///
     /// # Safety
-    /// The files hold machine code that calls will run, so they must be what a build wrote, and
-    /// must not change while the model lives. Damage to params is caught; forgery is not.
+    /// The files hold machine code that calls will run, so they must be what a build wrote.
+    /// Damage to params is caught; forgery is not.
     #[allow(unsafe_code)]
     pub unsafe fn load(object: impl AsRef<Path>, options: Options) -> Result<Self> {
+        Self::open(object.as_ref(), Access::Read, &options)
+    }
+
+    /// As [`BuiltModel::load`], but the params file is mapped, so processes share its memory.
+    ///
+    /// # Safety
+    /// As for `load`. Also, the params file must not be written or cut while the model lives.
+    #[allow(unsafe_code)]
+    pub unsafe fn mmap(object: impl AsRef<Path>, options: Options) -> Result<Self> {
+        Self::open(object.as_ref(), Access::Map, &options)
+    }
+
+    fn open(object: &Path, access: Access, options: &Options) -> Result<Self> {
         ensure!(
             options.dims.is_empty(),
             "a built model's sizes can be bound only when it is built"
         );
         let executable =
-            tensorkiln_driver::aot::load(object.as_ref(), options.for_driver()?.settings)?;
+            tensorkiln_driver::aot::load(object, access, options.for_driver()?.settings)?;
         let functions = executable.program().host_calls.iter().map(|call| EnvFunc::get(&call.name));
         let ports = |ports: &[(String, ir::TensorType)]| {
             ports.iter().map(|(name, ty)| Port::new(name, ty)).collect()

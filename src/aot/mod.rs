@@ -35,6 +35,8 @@ pub struct Build {
     cpu: Option<String>,
     embed: bool,
     shared: bool,
+    /// Files that the graph came from, which the build must not replace.
+    pub(crate) sources: Vec<PathBuf>,
 }
 
 /// What a [`Build`] wrote, and for what.
@@ -60,7 +62,15 @@ impl Build {
     /// A build for this machine. `name` starts each file's name and each exported symbol.
     pub fn new(name: &str) -> Self {
         let (name, options) = (name.to_owned(), Options::new());
-        Self { name, options, target: None, cpu: None, embed: false, shared: false }
+        Self {
+            name,
+            options,
+            target: None,
+            cpu: None,
+            embed: false,
+            shared: false,
+            sources: Vec::new(),
+        }
     }
 
     /// The back end, the bound sizes, `strict` and `max_isa`. Other options do not apply.
@@ -91,6 +101,7 @@ impl Build {
     }
 
     /// Writes the files into `folder`. A failure leaves no partial file, and changes no earlier one.
+    /// A read-only file is not replaced.
     pub fn write(&self, graph: &Graph, folder: impl AsRef<Path>) -> Result<BuildReport> {
         self.write_files(graph, folder.as_ref(), false)
     }
@@ -148,7 +159,7 @@ impl Build {
             let bits = 32 * isa.lanes();
             notes.push(format!("Cranelift's objects use 128-bit vectors; LLVM's use all {bits} bits of {isa}, and are faster"));
         }
-        let files = aot::write_files(folder, &files)?;
+        let files = aot::write_files(folder, &files, &self.sources)?;
         Ok(BuildReport { files, target: machine.triple.to_string(), isa: isa.name(), notes })
     }
 }

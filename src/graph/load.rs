@@ -1,10 +1,10 @@
 //! Loading a graph from an ONNX model or from a saved graph.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tensorkiln_import::onnx;
-use tensorkiln_ir::{self as ir, Bytes, ensure};
+use tensorkiln_ir::{self as ir, Access, Bytes, ensure};
 
 use super::{Graph, Port, find, saved};
 use crate::env_func::Registered;
@@ -31,6 +31,7 @@ pub struct LoadOptions {
     external: Vec<(String, Bytes)>,
     seed: u64,
     strict: bool,
+    access: Access,
 }
 
 impl LoadOptions {
@@ -86,12 +87,25 @@ impl LoadOptions {
         self.strict = strict;
         self
     }
+
+    /// Maps the model's files instead of copying them. Loading is quicker, and processes share
+    /// the weights that are not repacked.
+    ///
+    /// # Safety
+    /// No file of the model may be written or cut while the graph, or anything made from it,
+    /// lives. Removing one, or renaming another file over it, is harmless.
+    #[allow(unsafe_code)]
+    pub unsafe fn mmap(mut self) -> Self {
+        self.access = Access::Map;
+        self
+    }
 }
 
 impl Graph {
     /// Loads an ONNX model or a saved graph; the contents tell which.
     ///
-    /// The weights stay in the mapped file, so it must not be rewritten in place while in use.
+    /// The graph has a private copy of the files, so they may change afterwards.
+    /// [`LoadOptions::mmap`] saves that copy.
     ///
     /// ```
     /// let error = tensorkiln::Graph::load("no such model.onnx").unwrap_err();
@@ -103,7 +117,7 @@ impl Graph {
 
     /// As [`Graph::load`], with [`LoadOptions`].
     pub fn load_with(path: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
-        ModelFile::open(path.as_ref())?.graph(&options)
+        ModelFile::open(path.as_ref(), options.access)?.graph(&options)
     }
 
     /// As [`Graph::load`], from memory that the graph keeps, without a copy. It reads no file.
@@ -135,11 +149,19 @@ pub enum ModelFile {
 
 impl ModelFile {
     /// Opens either kind of file.
-    pub fn open(path: &Path) -> Result<Self> {
-        let bytes = Bytes::map(path)?;
+    pub fn open(path: &Path, access: Access) -> Result<Self> {
+        let bytes = Bytes::load(path, access)?;
         match saved::is_saved(&bytes) {
             true => saved::read(&bytes).map(Self::Saved).map_err(|error| error.at(path.display())),
-            false => Ok(Self::Onnx(Box::new(onnx::Model::open(path)?))),
+            false => Ok(Self::Onnx(Box::new(onnx::Model::from_file(bytes, path, access)?))),
+        }
+    }
+
+    /// The other files that hold the model's weights.
+    pub fn external_paths(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Onnx(model) => model.external_paths(),
+            Self::Saved(_) => Vec::new(),
         }
     }
 

@@ -29,6 +29,7 @@ pub use generate::{End, Token, Tokens};
 pub use hub::Hub;
 pub use sampling::Sampling;
 use tensorkiln_import::decoder::{Checkpoint, DEFAULT_CONTEXT, NodeList};
+use tensorkiln_ir::Access;
 
 use self::engine::Engine;
 use self::vocabulary::Vocabulary;
@@ -48,6 +49,7 @@ pub struct LanguageOptions {
     context: Option<usize>,
     node_list: Option<PathBuf>,
     all_logits: bool,
+    pub(crate) access: Access,
 }
 
 impl LanguageOptions {
@@ -76,6 +78,15 @@ impl LanguageOptions {
     pub fn all_logits(self, all_logits: bool) -> Self {
         Self { all_logits, ..self }
     }
+
+    /// Maps the files of weights instead of copying them, which opens a large model sooner.
+    ///
+    /// # Safety
+    /// None of them may be written or cut while the model lives.
+    #[allow(unsafe_code)]
+    pub unsafe fn mmap(self) -> Self {
+        Self { access: Access::Map, ..self }
+    }
 }
 
 /// A compiled decoder, with its tokenizer and one key-value cache.
@@ -90,17 +101,19 @@ pub struct LanguageModel {
     pub(crate) engine: Engine,
     /// A model whose tokenizer cannot be read can still be fed ids.
     vocabulary: Result<Vocabulary>,
+    /// The files that it was made from.
+    pub(crate) files: Vec<PathBuf>,
 }
 
 impl LanguageModel {
-    /// Opens and compiles a Hugging Face folder or a GGUF file, which must not change while in use.
+    /// Opens and compiles a Hugging Face folder or a GGUF file. The files may change afterwards.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(path, &LanguageOptions::default())
     }
 
     /// As [`LanguageModel::open`], with options.
     pub fn open_with(path: impl AsRef<Path>, options: &LanguageOptions) -> Result<Self> {
-        let mut checkpoint = Checkpoint::open(path.as_ref())?;
+        let mut checkpoint = Checkpoint::open_with(path.as_ref(), options.access)?;
         let list = match &options.node_list {
             Some(path) => NodeList::load(path)?,
             None => NodeList::of_checkpoint(&checkpoint)?,
@@ -115,7 +128,12 @@ impl LanguageModel {
         let engine = Engine::new(&list, &checkpoint, context, options)?;
         // Reading one tensor maps pages of its neighbours, whose own packing may be long over.
         checkpoint.tensors().values().for_each(|tensor| tensor.bytes.release_pages());
-        Ok(Self { engine, vocabulary })
+        let mut files = checkpoint.files;
+        files.extend(options.node_list.clone());
+        if checkpoint.gguf_metadata.is_none() {
+            files.extend(vocabulary::FILES.map(|name| checkpoint.path.join(name)));
+        }
+        Ok(Self { engine, vocabulary, files })
     }
 
     fn vocabulary(&self) -> Result<&Vocabulary> {

@@ -10,6 +10,15 @@ use tokenizers::Tokenizer;
 use super::gguf_tokenizer;
 use crate::{Error, Result};
 
+/// The files of a folder that are read here, if they exist.
+pub(super) const FILES: [&str; 5] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+];
+
 /// A GGUF file names one end token, and often leaves out the model's others.
 const USUAL_STOPS: [&str; 5] =
     ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"];

@@ -59,14 +59,20 @@ impl Tensor {
     }
 
     /// The tensors of an `.npy`, `.npz`, `.pb` or `.safetensors` file, each with the name stored
-    /// for it. The file is mapped, so it must not change while they are in use.
+    /// for it. They do not depend on the file afterwards.
+    ///
+    /// If an archive's entry is no tensor, such as an array of text, using that one is an error.
     ///
     /// ```
     /// assert!(tensorkiln::Tensor::load_all("no such.npy").is_err());
     /// ```
     pub fn load_all(path: impl AsRef<Path>) -> Result<Vec<(String, Self)>> {
-        let arrays = tensorkiln_import::tensors::read(path.as_ref())?;
-        arrays.into_iter().map(|(name, array)| Ok((name, Self::from_array(&array)?))).collect()
+        let entries = tensorkiln_import::tensors::read(path.as_ref(), ir::Access::Snapshot)?;
+        let tensor = |array: ir::Result<Array>| match array {
+            Ok(array) => Self::from_array(&array),
+            Err(error) => Ok(Self::mistake(error.into())),
+        };
+        entries.into_iter().map(|(name, array)| Ok((name, tensor(array)?))).collect()
     }
 
     /// A tensor of no axes.

@@ -16,12 +16,12 @@ struct Pair {
     right: Tensor,
 }
 
-fn write_pb(path: &Path, values: &[f32]) {
+pub fn write_pb(path: &Path, values: &[f32]) {
     pb::write("", &Array::vector(values.to_vec()), &mut File::create(path).unwrap()).unwrap();
 }
 
 /// A case whose model gives the sum and the difference of two vectors, under awkward names.
-fn case() -> Result<tempfile::TempDir> {
+pub fn case() -> Result<tempfile::TempDir> {
     let folder = tempfile::Builder::new().prefix("un café ").tempdir()?;
     let both = |Pair { left, right }: &Pair| {
         std::collections::BTreeMap::from([("../a", left + right), ("b", left - right)])
@@ -45,7 +45,7 @@ fn case() -> Result<tempfile::TempDir> {
     Ok(folder)
 }
 
-fn command(folder: &Path, line: &str) -> Command {
+pub fn command(folder: &Path, line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tensorkiln"));
     command
         .current_dir(folder)
@@ -55,7 +55,7 @@ fn command(folder: &Path, line: &str) -> Command {
 }
 
 /// Checks the exit status, and gives stdout followed by stderr.
-fn said(folder: &Path, line: &str, status: i32) -> String {
+pub fn said(folder: &Path, line: &str, status: i32) -> String {
     let Output { status: own, stdout, stderr } = command(folder, line).output().unwrap();
     let text = String::from_utf8([stdout, stderr].concat()).unwrap();
     assert_eq!(own.code(), Some(status), "{line}: {text}");

@@ -2,7 +2,10 @@
 
 #[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cli")]
+mod cli_files;
 mod env_funcs;
+mod files;
 mod functions;
 mod gradients;
 mod graphs;

@@ -206,7 +206,7 @@ static void test_a_model(void) {
   tk_compiled_function_free(function);
   OK(tk_graph_save(graph, "saved.graph"));
   tk_graph_free(graph);
-  OK(tk_graph_load("saved.graph", &graph));
+  OK(tk_graph_mmap("saved.graph", &graph));
   OK(tk_graph_state(graph, &state, &length));
   CHECK(length == 1 && !strcmp(state->name, "total") && floats(state->value)[1] == 12);
   OK(tk_compiled_function_from_graph(graph, &function));

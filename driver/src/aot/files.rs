@@ -9,31 +9,24 @@ use target_lexicon::Triple;
 use tensorkiln_ir::{Error, Result, ensure};
 
 use super::Machine;
-
-fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Error {
-    move |cause| Error::new(format!("cannot write {}: {cause}", path.display()))
-}
+use crate::Staging;
 
 /// Writes each (name, contents) into `folder`, which is made if need be, and gives the paths.
 ///
-/// All are written aside first, so a failure leaves no partial file and changes no earlier one.
-pub fn write_files(folder: &Path, files: &[(String, Vec<u8>)]) -> Result<Vec<PathBuf>> {
+/// A failure leaves no partial file and changes no earlier one. None of `sources` is replaced.
+pub fn write_files(
+    folder: &Path,
+    files: &[(String, Vec<u8>)],
+    sources: &[PathBuf],
+) -> Result<Vec<PathBuf>> {
+    fs::create_dir_all(folder)
+        .map_err(|cause| Error::new(format!("cannot write {}: {cause}", folder.display())))?;
     let paths: Vec<_> = files.iter().map(|(name, _)| folder.join(name)).collect();
-    for path in &paths {
-        ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
+    let mut staging = Staging::sparing(sources);
+    for ((_, contents), path) in files.iter().zip(&paths) {
+        staging.add(path, |out| out.write_all(contents).map_err(Error::new))?;
     }
-    fs::create_dir_all(folder).map_err(unwritable(folder))?;
-    let aside = tempfile::Builder::new()
-        .prefix(".tensorkiln")
-        .tempdir_in(folder)
-        .map_err(unwritable(folder))?;
-    for ((name, contents), path) in files.iter().zip(&paths) {
-        fs::write(aside.path().join(name), contents).map_err(unwritable(path))?;
-    }
-    for ((name, _), path) in files.iter().zip(&paths) {
-        fs::rename(aside.path().join(name), path).map_err(unwritable(path))?;
-    }
-    Ok(paths)
+    staging.commit().map(|()| paths)
 }
 
 /// The file name and the contents of a shared library of `object`, linked by `$CC` or its default.

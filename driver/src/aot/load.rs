@@ -9,7 +9,9 @@ use std::sync::Arc;
 use serde_json::Value;
 use tensorkiln_ir::graph::{HostCall, State};
 use tensorkiln_ir::program::{Blob, Signature};
-use tensorkiln_ir::{Bytes, DType, Dim, Error, Isa, Program, Result, Symbol, TensorType, ensure};
+use tensorkiln_ir::{
+    Access, Bytes, DType, Dim, Error, Isa, Program, Result, Symbol, TensorType, ensure,
+};
 use tensorkiln_runtime::{
     Buffer, Executable, LoadedObjects, Settings, host_supports, resolve_external,
 };
@@ -19,17 +21,21 @@ use super::interface::{EMBEDDED_PARAMS, PROGRAM_HASH};
 
 /// Loads the ELF object at `path`, with its embedded params or else the `.params` file beside it.
 ///
-/// The object's code gets run, so the files are trusted as a library would be.
-pub fn load(path: &Path, settings: Settings) -> Result<Executable> {
+/// The object's code gets run, so the files are trusted as a library would be. `access`
+/// is for the params file.
+pub fn load(path: &Path, access: Access, settings: Settings) -> Result<Executable> {
     let in_object = |error: Error| error.at(path.display());
     let resolve = |name: &str| resolve_external(Isa::Sse2, name);
-    let code = LoadedObjects::load(&[&Bytes::map(path)?], &resolve).map_err(in_object)?;
+    let code =
+        LoadedObjects::load(&[&Bytes::load(path, Access::Read)?], &resolve).map_err(in_object)?;
     let hash = code.contents(PROGRAM_HASH);
     let hash = hash
         .ok_or_else(|| in_object(Error::new("it is stripped, or tensorkiln did not build it")))?;
     let (bytes, source) = match code.contents(EMBEDDED_PARAMS) {
         Some(params) => (Bytes::from_owner(Buffer::copy_of(params)?), path.to_owned()),
-        None => (Bytes::map(&path.with_extension("params"))?, path.with_extension("params")),
+        None => {
+            (Bytes::load(&path.with_extension("params"), access)?, path.with_extension("params"))
+        }
     };
     let read = || {
         let params = ParamsFile::new(bytes)?;

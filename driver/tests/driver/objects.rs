@@ -31,7 +31,7 @@ fn write(folder: &Path, name: &str, built: Artifacts) {
     ];
     let files =
         files.into_iter().filter_map(|(kind, bytes)| Some((format!("{name}.{kind}"), bytes?)));
-    aot::write_files(folder, &files.collect::<Vec<_>>()).unwrap();
+    aot::write_files(folder, &files.collect::<Vec<_>>(), &[]).unwrap();
 }
 
 /// Runs a command line in `folder`, and gives what it printed.
@@ -178,7 +178,9 @@ fn objects_are_reproducible_read_only_and_keep_to_their_prefix() {
 #[test]
 fn a_built_model_loads_without_compiling() {
     let (folder, inputs) = (tempfile::tempdir().unwrap(), dense_inputs(5));
-    let load = || aot::load(&folder.path().join("net.o"), Settings::default());
+    let load = || {
+        aot::load(&folder.path().join("net.o"), tensorkiln_ir::Access::Read, Settings::default())
+    };
     for (backend, embed) in
         backends().into_iter().flat_map(|backend| [(backend, true), (backend, false)])
     {
@@ -247,7 +249,7 @@ fn bad_requests_are_refused_and_leave_earlier_files() {
     fs::write(folder.path().join("net.o"), "earlier").unwrap();
     fs::create_dir(folder.path().join("net.h")).unwrap();
     let files = ["net.o", "net.h"].map(|name| (name.to_owned(), b"later".to_vec()));
-    assert!(aot::write_files(folder.path(), &files).is_err());
+    assert!(aot::write_files(folder.path(), &files, &[]).is_err());
     assert_eq!(fs::read(folder.path().join("net.o")).unwrap(), b"earlier");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
 }

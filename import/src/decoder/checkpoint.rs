@@ -1,11 +1,13 @@
-//! A model on disk: a Hugging Face folder or a GGUF file. Its tensors are mapped, never copied.
+//! A model on disk: a Hugging Face folder or a GGUF file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
-use tensorkiln_ir::{Array, Bytes, DType, Encoding, Error, Result, bail, ensure};
+use tensorkiln_ir::{
+    Access, Array, Bytes, DType, Encoding, Error, FileVersion, Result, bail, ensure,
+};
 
 use super::gguf::Gguf;
 use super::{Hyperparameters, WeightType};
@@ -98,7 +100,7 @@ pub struct Stored {
     pub storage: Storage,
     /// Counted in values, outermost axis first.
     pub shape: Vec<usize>,
-    /// A range of the mapped file.
+    /// A range of the loaded file.
     pub bytes: Bytes,
 }
 
@@ -123,6 +125,8 @@ impl Stored {
 pub struct Checkpoint {
     /// The folder or the GGUF file.
     pub path: PathBuf,
+    /// The files of its config and its weights.
+    pub files: Vec<PathBuf>,
     /// Its sizes and constants.
     pub hyperparameters: Hyperparameters,
     /// The keys of a GGUF file, which hold its tokenizer; none for a folder.
@@ -135,22 +139,27 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a GGUF file, a Hugging Face folder, or the folder of a `config.json`.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, Access::Snapshot)
+    }
+
+    /// As [`Checkpoint::open`], with a choice of how the weights are held.
+    pub fn open_with(path: &Path, access: Access) -> Result<Self> {
         let checkpoint = if path.is_dir() {
-            Self::open_folder(path)?
+            Self::open_folder(path, access)?
         } else if path.is_file()
             && matches!(&*crate::tensors::extension(path), "json" | "safetensors")
         {
             let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-            Self::open_folder(folder.unwrap_or(Path::new(".")))?
+            Self::open_folder(folder.unwrap_or(Path::new(".")), access)?
         } else {
-            Self::open_gguf(path)?
+            Self::open_gguf(path, access)?
         };
         checkpoint.check_all_used().map_err(|error| error.at(path.display()))?;
         Ok(checkpoint)
     }
 
-    fn open_gguf(path: &Path) -> Result<Self> {
-        let file = Gguf::open(path)?;
+    fn open_gguf(path: &Path, access: Access) -> Result<Self> {
+        let file = Gguf::open(path, access)?;
         Ok(Self {
             path: path.to_owned(),
             hyperparameters: Hyperparameters::from_gguf(&file).map_err(|e| e.at(path.display()))?,
@@ -160,16 +169,21 @@ impl Checkpoint {
             ),
             gguf_metadata: Some(file.metadata),
             tensors: file.tensors,
+            files: file.paths,
         })
     }
 
-    fn open_folder(folder: &Path) -> Result<Self> {
+    fn open_folder(folder: &Path, access: Access) -> Result<Self> {
         let config = folder.join("config.json");
+        let mut versions = vec![FileVersion::of(&config)];
         let hyperparameters = Hyperparameters::from_config(&read_json(&config)?)
             .map_err(|error| error.at(config.display()))?;
         let mut tensors = BTreeMap::new();
-        for shard in shards(folder)? {
-            for (name, array) in crate::tensors::read(&shard)? {
+        let files = [vec![config], shards(folder)?].concat();
+        versions.extend(files[1..].iter().map(|shard| FileVersion::of(shard)));
+        for shard in &files[1..] {
+            for (name, array) in crate::tensors::read(shard, access)? {
+                let array = array?;
                 let (shard, dtype) = (shard.display(), array.dtype());
                 ensure!(
                     matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
@@ -181,8 +195,10 @@ impl Checkpoint {
                 tensors.insert(name, Stored { storage: Storage::Plain(dtype), shape, bytes });
             }
         }
+        // The files must be of one export.
+        files.iter().zip(versions).try_for_each(|(file, version)| version.check(file))?;
         let path = folder.to_owned();
-        Ok(Self { path, hyperparameters, gguf_metadata: None, interleaved: false, tensors })
+        Ok(Self { path, files, hyperparameters, gguf_metadata: None, interleaved: false, tensors })
     }
 
     /// A tensor that no buffer stands for means that the model is not what its config says.
@@ -259,7 +275,7 @@ fn shards(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// Reads a UTF-8 file, without the byte order mark that some editors put first.
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = Bytes::map(path)?;
+    let bytes = Bytes::load(path, Access::Read)?;
     let text = str::from_utf8(&bytes).map_err(|cause| Error::new(cause).at(path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -1,13 +1,13 @@
 //! Reads GGUF files, versions 2 and 3: a header of typed keys, a table of tensors, and their data.
 //!
-//! The file is mapped, and each tensor is a range of that map. No count in the header is trusted
+//! Each tensor is a range of the loaded file. No count in the header is trusted
 //! before the bytes that it promises have been seen.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use tensorkiln_ir::{Bytes, DType, Encoding, Error, Result, bail, ensure};
+use tensorkiln_ir::{Access, Bytes, DType, Encoding, Error, FileVersion, Result, bail, ensure};
 
 use super::{Storage, Stored};
 
@@ -25,12 +25,17 @@ pub struct Gguf {
     pub metadata: BTreeMap<String, Value>,
     /// The tensors by name, with their shapes outermost axis first.
     pub tensors: BTreeMap<String, Stored>,
+    /// The files that were read.
+    pub paths: Vec<PathBuf>,
 }
 
 impl Gguf {
-    /// Maps a file. The first part of a split file brings the others with it.
-    pub fn open(path: &Path) -> Result<Self> {
-        let read = |path: &Path| Self::parse(&Bytes::map(path)?).map_err(|e| e.at(path.display()));
+    /// Loads a file. The first part of a split file brings the others with it.
+    pub fn open(path: &Path, access: Access) -> Result<Self> {
+        let read = |path: &Path| {
+            Self::parse(&Bytes::load(path, access)?).map_err(|error| error.at(path.display()))
+        };
+        let mut versions = vec![(path.to_owned(), FileVersion::of(path))];
         let mut whole = read(path)?;
         let parts = whole.get("split.count").as_u64().unwrap_or(1);
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -43,9 +48,17 @@ impl Gguf {
                 );
             };
             let next = path.with_file_name(format!("{stem}-{part:05}-of-{parts:05}.gguf"));
+            versions.push((next.clone(), FileVersion::of(&next)));
             for (name, tensor) in read(&next)?.tensors {
                 whole.insert(name, tensor).map_err(|error| error.at(next.display()))?;
             }
+        }
+        for (path, version) in versions {
+            // The parts must be of one export.
+            if parts > 1 {
+                version.check(&path)?;
+            }
+            whole.paths.push(path);
         }
         Ok(whole)
     }

@@ -1,15 +1,15 @@
 //! A decoded model file: what can be learned from it before any node is converted.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashSet;
-use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, Result, bail};
+use tensorkiln_ir::{Access, Array, Bytes, DType, Dim, Error, Result, bail};
 
 use super::external::ExternalFiles;
 use super::{proto, tensor};
 use crate::tensors::failed_download;
 
-/// An ONNX file, decoded but not yet imported. Opening one reads no weights.
+/// An ONNX file, decoded but not yet imported. Opening one reads no external data.
 pub struct Model {
     pub(super) graph: proto::Graph,
     pub(super) opsets: Vec<proto::Opset>,
@@ -32,15 +32,24 @@ pub struct Input {
 }
 
 impl Model {
-    /// Maps and decodes the file at `path`. External data is looked for in its folder.
+    /// Loads and decodes the file at `path`. External data is looked for in its folder.
     pub fn open(path: &Path) -> Result<Self> {
-        let external = ExternalFiles::new(Some(path));
-        Self::decode(Bytes::map(path)?, external).map_err(|error| error.at(path.display()))
+        Self::from_file(Bytes::load(path, Access::Snapshot)?, path, Access::Snapshot)
+    }
+
+    /// Decodes `bytes`, which were loaded from `path`. `access` is for the external data.
+    pub fn from_file(bytes: Bytes, path: &Path, access: Access) -> Result<Self> {
+        Self::decode(bytes, Some(path), access).map_err(|error| error.at(path.display()))
     }
 
     /// Decodes a model in memory. It reads no file: see [`Model::lend`].
     pub fn from_bytes(bytes: Bytes) -> Result<Self> {
-        Self::decode(bytes, ExternalFiles::new(None))
+        Self::decode(bytes, None, Access::Snapshot)
+    }
+
+    /// The files of external data that the model is known to use: all, once it has been imported.
+    pub fn external_paths(&self) -> Vec<PathBuf> {
+        self.external.paths()
     }
 
     /// Gives the contents of the external file that the model calls `location`.
@@ -48,7 +57,7 @@ impl Model {
         self.external.lend(location, contents);
     }
 
-    fn decode(bytes: Bytes, external: ExternalFiles) -> Result<Self> {
+    fn decode(bytes: Bytes, path: Option<&Path>, access: Access) -> Result<Self> {
         if let Some(cause) = failed_download(&bytes).or_else(|| other_format(&bytes)) {
             bail!("this is not an ONNX model: {cause}");
         }
@@ -57,6 +66,7 @@ impl Model {
         let text = |entry: proto::Entry| (entry.key, String::from_utf8_lossy(&entry.value).into());
         let metadata = model.metadata.into_iter().map(text).collect();
         let (opsets, functions) = (model.opsets, model.functions);
+        let external = ExternalFiles::new(path, access, &graph.initializers);
         Ok(Self { graph, opsets, functions, metadata, bytes, external })
     }
 

@@ -1,7 +1,7 @@
 //! Files of tensors: NumPy's `.npy` and `.npz`, safetensors, and ONNX's `.pb`.
 //!
 //! Wherever a file already stores row-major, little-endian elements, its arrays are ranges of the
-//! mapped file, not copies.
+//! loaded file.
 
 pub mod npy;
 pub mod pb;
@@ -9,25 +9,32 @@ pub mod safetensors;
 
 use std::path::Path;
 
-use tensorkiln_ir::{Array, Bytes, Result, bail};
+use tensorkiln_ir::{Access, Array, Bytes, Error, Result, bail};
 
 /// A file's extension in lower case, since some systems write it in capitals.
 pub fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// The tensors of a file, each with the name stored for it, which is empty if there is none.
-/// The file's extension tells its format.
-pub fn read(path: &Path) -> Result<Vec<(String, Array)>> {
-    let bytes = Bytes::map(path)?;
-    let tensors = || match extension(path).as_str() {
-        "npy" => Ok(vec![(String::new(), npy::read(&bytes)?)]),
+/// A tensor of a file, with the name stored for it, which is empty if there is none. In an archive,
+/// one that cannot be read, such as an array of text, is an error only to those who use it.
+pub type Entry = (String, Result<Array>);
+
+/// The tensors of a file. Its extension tells its format.
+pub fn read(path: &Path, access: Access) -> Result<Vec<Entry>> {
+    let format = extension(path);
+    // An archive's arrays are copied out of it.
+    let bytes = Bytes::load(path, if format == "npz" { Access::Read } else { access })?;
+    let entries = || match format.as_str() {
+        "npy" => Ok(vec![(String::new(), Ok(npy::read(&bytes)?))]),
         "npz" => npy::read_archive(&bytes),
-        "pb" => Ok(vec![pb::read(&bytes)?]),
+        "pb" => pb::read(&bytes).map(|(name, array)| vec![(name, Ok(array))]),
         "safetensors" => safetensors::read(&bytes),
         _ => bail!("a tensor file must end in .npy, .npz, .pb or .safetensors"),
     };
-    tensors().map_err(|error| error.at(path.display()))
+    let in_file = |error: Error| error.at(path.display());
+    let entries = entries().map_err(in_file)?.into_iter();
+    Ok(entries.map(|(name, array)| (name, array.map_err(in_file))).collect())
 }
 
 /// What `bytes` are, if they are one of the things that get saved in place of a download.

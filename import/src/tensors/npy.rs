@@ -3,10 +3,13 @@
 //! The header is a Python dictionary, but for a plain array always one of three flat entries. It
 //! is read here as just that, since a general parser of literals can be made to recurse.
 
+use std::collections::HashSet;
 use std::io::{Cursor, Read, Write};
 
 use tensorkiln_ir::graph::evaluate;
 use tensorkiln_ir::{Array, Bytes, DType, Error, Op, Result, TensorType, bail, ensure};
+
+use super::Entry;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -89,20 +92,22 @@ pub fn read(bytes: &Bytes) -> Result<Array> {
 }
 
 /// The arrays of an `.npz` archive, compressed or not, with their names.
-pub fn read_archive(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
+pub fn read_archive(bytes: &Bytes) -> Result<Vec<Entry>> {
     let mut archive = zip::ZipArchive::new(Cursor::new(&bytes[..])).map_err(|cause| {
         let unreadable = format!("this is not an npz file, or it is truncated: {cause}");
         Error::new(super::failed_download(bytes).unwrap_or(&unreadable))
     })?;
-    let count = archive.len();
+    let (count, mut names) = (archive.len(), HashSet::new());
     let member = |position| {
         let mut file = archive.by_index(position).map_err(Error::new)?;
         let name = String::from_utf8_lossy(file.name_raw()).into_owned();
         let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
+        ensure!(names.insert(name.clone()), "two arrays are named {name:?}");
+        let in_array = |error: Error| error.at(format!("array {name:?}"));
         let mut contents = Vec::new();
-        let array = file.read_to_end(&mut contents).map_err(Error::new);
-        let array = array.and_then(|_| read(&Bytes::from_vec(contents)));
-        Ok((name.clone(), array.map_err(|error| error.at(format!("array {name:?}")))?))
+        file.read_to_end(&mut contents).map_err(|cause| in_array(Error::new(cause)))?;
+        let array = read(&Bytes::from_vec(contents)).map_err(in_array);
+        Ok((name, array))
     };
     (0..count).map(member).collect()
 }

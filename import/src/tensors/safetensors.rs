@@ -7,6 +7,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use tensorkiln_ir::{Array, Bytes, DType, Error, Result, bail, ensure};
 
+use super::Entry;
+
 /// The format's name for each of [`DType::ALL`].
 const DTYPES: [Dtype; 13] = {
     use Dtype::*;
@@ -14,7 +16,7 @@ const DTYPES: [Dtype; 13] = {
 };
 
 /// The tensors in `bytes`, in the order of their data.
-pub fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
+pub fn read(bytes: &Bytes) -> Result<Vec<Entry>> {
     let (header_bytes, table) = SafeTensors::read_metadata(bytes).map_err(|cause| {
         match (super::failed_download(bytes), cause) {
             (Some(what), _) => Error::new(what),
@@ -29,7 +31,7 @@ pub fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
     entries.sort_by(|(a, first), (b, second)| {
         first.data_offsets.cmp(&second.data_offsets).then(a.cmp(b))
     });
-    let tensor = |(name, entry): (String, &TensorInfo)| {
+    let tensor = |name: &str, entry: &TensorInfo| {
         let Some(position) = DTYPES.iter().position(|&dtype| dtype == entry.dtype) else {
             bail!("tensor {name:?} has the type {}, which is not supported", entry.dtype);
         };
@@ -38,9 +40,9 @@ pub fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
             bail!("tensor {name:?} lies outside the file");
         };
         let array = Array::new(DType::ALL[position], entry.shape.clone(), contents);
-        Ok((name.clone(), array.map_err(|error| error.at(format!("tensor {name:?}")))?))
+        array.map_err(|error| error.at(format!("tensor {name:?}")))
     };
-    entries.into_iter().map(tensor).collect()
+    Ok(entries.into_iter().map(|(name, entry)| (name.clone(), tensor(&name, entry))).collect())
 }
 
 /// Writes `tensors` in their order. Their names must differ.

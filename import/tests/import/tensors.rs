@@ -5,7 +5,7 @@ use std::io::{Cursor, Write};
 use prost::Message;
 use tensorkiln_import::onnx::proto;
 use tensorkiln_import::tensors::{self, npy, pb, safetensors};
-use tensorkiln_ir::{Array, Bytes, DType, Result, Scalar};
+use tensorkiln_ir::{Access, Array, Bytes, DType, Result, Scalar};
 
 use crate::onnx::array;
 
@@ -13,6 +13,10 @@ fn written(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Bytes {
     let mut bytes = Vec::new();
     write(&mut bytes).unwrap();
     Bytes::from_vec(bytes)
+}
+
+fn whole(entries: Result<Vec<tensors::Entry>>) -> Vec<(String, Array)> {
+    entries.unwrap().into_iter().map(|(name, array)| (name, array.unwrap())).collect()
 }
 
 fn npy_file(header: &str, data: &[u8]) -> Bytes {
@@ -32,7 +36,7 @@ fn every_type_and_shape_survives_each_format() {
                 named[0]
             );
             let mut read =
-                safetensors::read(&written(|out| safetensors::write(&named, out))).unwrap();
+                whole(safetensors::read(&written(|out| safetensors::write(&named, out))));
             read.sort_by(|a, b| b.0.cmp(&a.0));
             assert_eq!(read, named);
             if dtype == DType::BF16 {
@@ -83,7 +87,7 @@ fn npz_may_be_compressed() {
     let (path, bytes) =
         (folder.path().join("my inputs.NPZ"), archive.finish().unwrap().into_inner());
     std::fs::write(&path, &bytes).unwrap();
-    assert_eq!(tensors::read(&path).unwrap(), named);
+    assert_eq!(whole(tensors::read(&path, Access::Snapshot)), named);
     assert!(npy::read_archive(&Bytes::from_vec(bytes[..100].to_vec())).is_err());
 }
 
@@ -109,4 +113,24 @@ fn no_prefix_of_a_file_is_read_as_a_tensor() {
     assert!(prefixes(written(|out| pb::write("x", &x, out))).all(|cut| pb::read(&cut).is_err()));
     let table = written(|out| safetensors::write(&[("x".into(), x.clone())], out));
     assert!(prefixes(table).all(|cut| safetensors::read(&cut).is_err()));
+}
+
+#[test]
+fn an_entry_that_is_no_tensor_spoils_no_other() {
+    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    let text = npy_file("{'descr': '<U1', 'fortran_order': False, 'shape': ()}", b"a\0\0\0");
+    let x = written(|out| npy::write(&array("f32[1] 2"), out));
+    for (name, contents) in [("label.npy", &text[..]), ("x.npy", &x), ("README", b"hello")] {
+        archive.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
+        archive.write_all(contents).unwrap();
+    }
+    let read = npy::read_archive(&Bytes::from_vec(archive.finish().unwrap().into_inner())).unwrap();
+    assert!(read[0].1.as_ref().unwrap_err().to_string().contains("\"<U1\" is not supported"));
+    assert_eq!((&read[1].1, read[2].1.is_err()), (&Ok(array("f32[1] 2")), true));
+
+    let header = r#"{"a":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]},
+                     "b":{"dtype":"U8","shape":[1],"data_offsets":[1,2]}}"#;
+    let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0, 7]].concat();
+    let read = safetensors::read(&Bytes::from_vec(file)).unwrap();
+    assert_eq!((read[0].1.is_err(), &read[1].1), (true, &Ok(array("u8[1] 7"))));
 }

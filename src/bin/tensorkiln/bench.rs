@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use serde_json::json;
 use tensorkiln::{CompiledFunction, OutputBuffer, Result, Tensor, TensorView, internal};
-use tensorkiln_ir::Symbol;
+use tensorkiln_ir::{Symbol, ensure};
 use tensorkiln_runtime::Buffer;
 
 use crate::decoder::is_decoder;
@@ -65,6 +65,10 @@ impl Row {
 impl Bench {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
         if self.throughput.is_asked() || is_decoder(&self.model) {
+            ensure!(
+                self.inputs.is_empty(),
+                "--inputs and --input do not apply to a language model"
+            );
             return self.throughput.execute(
                 &self.model,
                 flags,
@@ -74,10 +78,10 @@ impl Bench {
             );
         }
         let start = Instant::now();
-        let mut model = Model::open(&self.model)?;
+        let mut model = Model::open(&self.model, flags)?;
         let opening = start.elapsed();
         // A program has its inputs in memory, so reading them is not timed.
-        let given = self.inputs.read(&model.declared, flags)?;
+        let given = self.inputs.read(&model, flags)?.tensors;
         let copies = given.iter().map(|(_, tensor)| Ok(Buffer::copy_of(tensor.view()?.bytes())?));
         let copies: Vec<Buffer> = copies.collect::<Result<_>>()?;
 

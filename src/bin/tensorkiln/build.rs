@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use tensorkiln::Result;
+use tensorkiln::{Result, internal};
 use tensorkiln_driver::aot::ParamsFile;
 use tensorkiln_ir::{Bytes, params};
 
 use crate::flags::Flags;
 use crate::inputs::Named;
-use crate::model::Model;
+use crate::model::{Model, starts_with};
 use crate::terminal::{print_line, tell, with_progress};
 
 /// Compile a model to an object file, a C header and a params file
@@ -47,7 +47,9 @@ impl Build {
         if let Some(cpu) = &self.cpu {
             build = build.cpu(cpu);
         }
-        let graph = Model::open(&self.model)?.load(flags, &Named::new(), false)?.graph;
+        let mut model = Model::open(&self.model, flags)?;
+        let graph = model.load(flags, &Named::new(), false)?.graph;
+        let build = internal::sparing(build, model.files());
         let report = with_progress("building", || build.write(&graph, &self.out))?;
         report.notes().iter().for_each(|note| tell(format_args!("note: {note}")));
         report.files().iter().try_for_each(|file| print_line(file.display()))
@@ -55,9 +57,12 @@ impl Build {
 }
 
 /// The summary of a params file, once its checksum holds. `None` for any other file.
-pub fn describe_params(path: &Path) -> Option<Result<String>> {
+pub fn describe_params(path: &Path, flags: &Flags) -> Option<Result<String>> {
     let named = tensorkiln_import::tensors::extension(path) == "params";
-    let bytes = Bytes::map(path).ok().filter(|bytes| named || bytes.starts_with(params::MAGIC))?;
+    if !named && !starts_with(path, params::MAGIC) {
+        return None;
+    }
+    let bytes = Bytes::load(path, flags.access()).ok()?;
     let summary = ParamsFile::new(bytes)
         .and_then(|file| file.verify().map(|()| format!("{file}the checksum holds\n")));
     Some(summary.map_err(|error| error.at(path.display()).into()))

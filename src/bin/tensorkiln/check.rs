@@ -3,13 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use tensorkiln::{CompiledFunction, Error, Result, internal};
-use tensorkiln_ir::{Array, DType, bail, ensure};
+use tensorkiln::{CompiledFunction, Error, Port, Result, Tensor, internal};
+use tensorkiln_ir::{bail, ensure};
 
 use crate::flags::Flags;
-use crate::inputs::{Named, find_file, read_all, read_one};
+use crate::input_files::{entries, position, read_all, read_among, tensor_files};
+use crate::inputs::Named;
 use crate::model::{self, Model};
 use crate::terminal::{print_line, with_progress};
+use crate::tolerance::Tolerance;
 
 const MODEL_FILES: [&str; 2] = ["model.onnx", "model.tkg"];
 
@@ -26,15 +28,13 @@ impl Check {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
         let mut cases = Vec::new();
         for path in &self.cases {
-            let mut found =
-                if model_of(path).is_some() { vec![path.clone()] } else { entries(path)? };
-            found.retain(|case| model_of(case).is_some());
+            let earlier = cases.len();
+            find_cases(path, &mut cases)?;
             ensure!(
-                !found.is_empty(),
+                cases.len() > earlier,
                 "{} has no model.onnx, and no folder with one",
                 path.display()
             );
-            cases.extend(found);
         }
         let (mut failures, mut last_error) = (0, None);
         for case in &cases {
@@ -56,29 +56,54 @@ impl Check {
     }
 }
 
-fn model_of(case: &Path) -> Option<PathBuf> {
-    MODEL_FILES.iter().map(|file| case.join(file)).find(|path| path.exists())
+/// A link to nowhere counts, so that it is reported.
+fn models_of(case: &Path) -> Vec<PathBuf> {
+    let paths = MODEL_FILES.iter().map(|file| case.join(file));
+    paths.filter(|path| path.symlink_metadata().is_ok()).collect()
 }
 
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let list =
-        || folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>();
-    let mut paths =
-        list().map_err(|cause| Error::new(format!("cannot read {}: {cause}", folder.display())))?;
-    paths.sort();
-    Ok(paths)
-}
-
-/// Gives the number of data sets.
-fn check(case: &Path, flags: &Flags) -> Result<usize> {
-    let tolerance = Tolerance::of(case)?;
-    let mut model = Model::open(&model_of(case).unwrap_or_default())?;
+fn data_sets(case: &Path) -> Result<Vec<PathBuf>> {
     let mut sets = entries(case)?;
     sets.retain(|path| {
         path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"test_data_set_"))
     });
+    Ok(sets)
+}
+
+/// Adds `path` if it is a case, or else the cases in it. A folder with data and no model is a
+/// case that fails. Any other folder is named as skipped.
+fn find_cases(path: &Path, cases: &mut Vec<PathBuf>) -> Result<()> {
+    let is_case = |path: &Path| {
+        !models_of(path).is_empty() || data_sets(path).map_or(true, |sets| !sets.is_empty())
+    };
+    if !models_of(path).is_empty() || !data_sets(path)?.is_empty() {
+        cases.push(path.to_owned());
+        return Ok(());
+    }
+    for folder in entries(path)?.into_iter().filter(|entry| entry.is_dir() || !entry.exists()) {
+        match is_case(&folder) {
+            true => cases.push(folder),
+            false => print_line(format_args!("skip  {}: it has no model.onnx", folder.display()))?,
+        }
+    }
+    Ok(())
+}
+
+/// Gives the number of data sets.
+fn check(case: &Path, flags: &Flags) -> Result<usize> {
+    let (sets, models, tolerance) = (data_sets(case)?, models_of(case), Tolerance::of(case)?);
+    ensure!(!models.is_empty(), "there is no model.onnx or model.tkg");
     ensure!(!sets.is_empty(), "there is no folder test_data_set_0");
-    let data = sets.iter().map(|set| read_all(set, &model.declared)).collect::<Result<Vec<_>>>()?;
+    models.iter().try_for_each(|model| check_model(model, &sets, &tolerance, flags))?;
+    Ok(sets.len())
+}
+
+fn check_model(path: &Path, sets: &[PathBuf], tolerance: &Tolerance, flags: &Flags) -> Result<()> {
+    let mut model = Model::open(path, flags)?;
+    let data = sets
+        .iter()
+        .map(|set| Ok(read_all(set, &model.declared)?.tensors))
+        .collect::<Result<Vec<_>>>()?;
     let types = |given: &Named| Vec::from_iter(given.iter().map(|(_, tensor)| tensor.ty()));
     let specialize = !flags.dynamic && data.iter().all(|given| types(given) == types(&data[0]));
     let mut compiled: Option<CompiledFunction> = None;
@@ -91,21 +116,15 @@ fn check(case: &Path, flags: &Flags) -> Result<usize> {
                     (model::compile(loaded.graph, flags.options())?, loaded.bound.is_empty())
                 }
             };
-            let arguments = model::arguments(function.inputs(), given)?;
+            let arguments = model::arguments(function.inputs(), given)
+                .map_err(|error| model::without_help(error, "give it with --input"))?;
             let results = with_progress("running", || function.call(&arguments))?;
-            let count = results.len();
-            ensure!(
-                find_file(set, &format!("output_{count}")).is_none(),
-                "more outputs are recorded than the model's {count}"
-            );
-            for (position, (port, result)) in function.outputs().iter().zip(&results).enumerate() {
-                let Some(file) = find_file(set, &format!("output_{position}")) else {
-                    bail!("output_{position}.pb is missing")
-                };
-                let (got, wanted) =
-                    (internal::array(result)?, internal::array(&read_one(&file, port.name())?)?);
+            let names = Vec::from_iter(function.outputs().iter().map(Port::name));
+            let recorded = recorded_outputs(set, &names)?;
+            for ((name, result), wanted) in names.iter().zip(&results).zip(&recorded) {
+                let (got, wanted) = (internal::array(result)?, internal::array(wanted)?);
                 if let Some(difference) = tolerance.difference(&got, &wanted) {
-                    bail!("output {:?} {difference}", port.name());
+                    bail!("output {name:?} {difference}");
                 }
             }
             function.reset()?;
@@ -115,82 +134,19 @@ fn check(case: &Path, flags: &Flags) -> Result<usize> {
         let name = set.file_name().unwrap_or_default().display();
         run().map_err(|error: Error| Error::new(format!("{name}: {error}")))?;
     }
-    Ok(sets.len())
+    Ok(())
 }
 
-/// How close floats must be. A case's `data.json` may give each number.
-#[derive(Default)]
-struct Tolerance {
-    relative: Option<f64>,
-    absolute: Option<f64>,
-    /// If given, outputs are compared as whole vectors.
-    cosine: Option<f64>,
-}
-
-impl Tolerance {
-    fn of(case: &Path) -> Result<Self> {
-        let path = case.join("data.json");
-        if !path.exists() {
-            return Ok(Self::default());
-        }
-        let read = || -> Result<Self> {
-            let text = std::fs::read_to_string(&path)?;
-            let json: serde_json::Value =
-                serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(Error::new)?;
-            let number = |key: &str| match &json[key] {
-                serde_json::Value::Null => Ok(None),
-                value => value
-                    .as_f64()
-                    .map(Some)
-                    .ok_or_else(|| Error::new(format!("{key} is not a number"))),
-            };
-            Ok(Self {
-                relative: number("rtol")?,
-                absolute: number("atol")?,
-                cosine: number("cosine")?,
-            })
-        };
-        read().map_err(|error| Error::new(format!("{}: {error}", path.display())))
+fn recorded_outputs(set: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
+    let (count, mut files) = (names.len(), vec![None; names.len()]);
+    for (stem, file) in tensor_files(set)? {
+        let Some(at) = position(&stem, "output_") else { continue };
+        ensure!(at < count, "more outputs are recorded than the model's {count}");
+        ensure!(files[at].replace(file).is_none(), "{stem} is recorded in two files");
     }
-
-    /// How `got` differs from `wanted`, if it does.
-    fn difference(&self, got: &Array, wanted: &Array) -> Option<String> {
-        if got.ty() != wanted.ty() {
-            return Some(format!("is {}, not {}", got.ty(), wanted.ty()));
-        }
-        let (dtype, pairs) = (wanted.dtype(), || got.iter().zip(wanted.iter()));
-        let dot = |a: &Array, b: &Array| {
-            a.iter().zip(b.iter()).map(|(a, b)| a.to_f64() * b.to_f64()).sum::<f64>()
-        };
-        if let Some(least) =
-            self.cosine.filter(|_| dtype.is_float() && pairs().any(|(a, b)| a != b))
-        {
-            let (own, other) = (dot(got, got).sqrt(), dot(wanted, wanted).sqrt());
-            let (cosine, ratio) = (dot(got, wanted) / (own * other), own / other);
-            let is_near = cosine >= least && (ratio - 1.0).abs() <= 0.05;
-            return (!is_near).then(|| {
-                format!("has cosine similarity {cosine:.4}, and {ratio:.2} times the length")
-            });
-        }
-        let finite = wanted.iter().map(|value| value.to_f64()).filter(|value| value.is_finite());
-        let typical = finite.fold(0.0, f64::hypot) / (wanted.len().max(1) as f64).sqrt();
-        let two_steps = match dtype {
-            DType::F16 => 2f64.powi(-9),
-            DType::BF16 => 2f64.powi(-6),
-            _ => 0.0,
-        };
-        let (relative, absolute) =
-            (self.relative.unwrap_or(1e-3).max(two_steps), self.absolute.unwrap_or(1e-4 * typical));
-        let mut wrong = pairs().enumerate().filter(|&(_, (a, b))| {
-            let (x, y) = (a.to_f64(), b.to_f64());
-            let is_close = y.is_finite() && (x - y).abs() <= absolute + relative * y.abs();
-            !(a == b || (dtype.is_float() && (is_close || (x.is_nan() && y.is_nan()))))
-        });
-        let (position, (a, b)) = wrong.next()?;
-        Some(format!(
-            "at {position} is {a}, not {b} ({} of {} differ)",
-            1 + wrong.count(),
-            wanted.len()
-        ))
-    }
+    let read = |(at, file): (usize, Option<PathBuf>)| match file {
+        Some(file) => read_among(&file, names[at], names),
+        None => bail!("output_{at}.pb is missing"),
+    };
+    files.into_iter().enumerate().map(read).collect()
 }

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use tensorkiln::language::{Hub, LanguageModel, LanguageOptions};
-use tensorkiln::{Error, Result};
+use tensorkiln::{Error, Result, internal};
 use tensorkiln_import::decoder::{Checkpoint, Hyperparameters, Inference, Mode, NodeList};
 use tensorkiln_import::decoder::{
     DEFAULT_CONTEXT, gguf, inference_graph, read_json, training_graph,
@@ -18,6 +16,7 @@ use tensorkiln_ir::{DType, bail, ensure};
 
 use crate::flags::Flags;
 use crate::inspect::{Emit, stage};
+use crate::model::starts_with;
 use crate::terminal::with_progress;
 
 /// The hub name that `model` is, unless it is a path or starts with a folder that is here.
@@ -28,10 +27,7 @@ fn hub_name(model: &Path) -> Option<&str> {
 
 /// Whether `model` is a checkpoint, a config or a node list.
 pub fn is_decoder(model: &Path) -> bool {
-    let mut start = [0; 4];
-    let is_read = model.is_file()
-        && File::open(model).and_then(|mut file| file.read_exact(&mut start)).is_ok();
-    (is_read && start == *gguf::MAGIC)
+    starts_with(model, gguf::MAGIC)
         || matches!(&*extension(model), "gguf" | "json" | "safetensors")
         || model.join("config.json").exists()
         || hub_name(model).is_some()
@@ -58,7 +54,8 @@ pub fn open(model: &Path, flags: &Flags, options: &LanguageOptions) -> Result<La
     let unused = flags.dims.is_empty() && flags.constants.is_empty();
     ensure!(unused, "--dim and --const do not apply to running a language model");
     let path = locate(model)?;
-    with_progress("compiling", || LanguageModel::open_with(path, options))
+    let options = internal::with_access(options.clone(), flags.access());
+    with_progress("compiling", || LanguageModel::open_with(path, &options))
 }
 
 pub fn describe(model: &Path, emit: Emit, mode: Option<Mode>, flags: &Flags) -> Result<String> {
@@ -70,7 +67,7 @@ pub fn describe(model: &Path, emit: Emit, mode: Option<Mode>, flags: &Flags) -> 
         };
         (list.map_err(|error| error.at(model.display()))?, None)
     } else {
-        let checkpoint = Checkpoint::open(&locate(model)?)?;
+        let checkpoint = Checkpoint::open_with(&locate(model)?, flags.access())?;
         (NodeList::of_checkpoint(&checkpoint)?, Some(checkpoint))
     };
     let lowered = mode.map_or(Ok(list.clone()), |mode| list.lower(mode))?;

@@ -1,13 +1,15 @@
 //! The flags that every command takes.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
-use tensorkiln::{Backend, Options};
+use tensorkiln::{Backend, Options, Result};
 use tensorkiln_driver::Cache;
-use tensorkiln_ir::Isa;
+use tensorkiln_ir::{Access, Isa, bail, ensure};
+
+use crate::terminal::tell;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum BackendName {
@@ -29,7 +31,7 @@ pub struct Flags {
     pub dims: Vec<(String, usize)>,
     /// Make an input a constant, with the tensor in a file
     #[arg(long = "const", global = true, value_name = "NAME=FILE", value_parser = named_file)]
-    pub constants: Vec<(String, PathBuf)>,
+    pub constants: Vec<NamedFile>,
     /// Compile for all sizes, not only for those of the inputs
     #[arg(long, global = true)]
     pub dynamic: bool,
@@ -42,9 +44,31 @@ pub struct Flags {
     /// Neither read nor write the disk cache of LLVM's code
     #[arg(long, global = true)]
     pub no_cache: bool,
+    /// Map the model's files instead of copying them; they must not change until the command ends
+    #[arg(long, global = true)]
+    pub mmap: bool,
 }
 
 impl Flags {
+    /// Refuses flags that contradict each other, and says if the cache cannot be used.
+    pub fn check(&self) -> Result<()> {
+        for (name, size) in &self.dims {
+            if let Some((_, other)) = self.dims.iter().find(|it| it.0 == *name && it.1 != *size) {
+                bail!("--dim sets {name} to both {size} and {other}");
+            }
+        }
+        let is_used = self.backend == BackendName::Llvm && !self.no_cache;
+        if let Some(cause) = Cache::of_user().filter(|_| is_used).and_then(|it| it.refusal()) {
+            tell(format_args!("note: the code cache is not used: {cause}"));
+        }
+        Ok(())
+    }
+
+    /// How a model's files are held.
+    pub fn access(&self) -> Access {
+        if self.mmap { Access::Map } else { Access::Snapshot }
+    }
+
     /// How to compile. Sizes and constants are not here, since they are bound when loading.
     pub fn options(&self) -> Options {
         let backend =
@@ -68,7 +92,48 @@ fn named_size(text: &str) -> Result<(String, usize), String> {
     Ok((name.to_owned(), size.parse().map_err(|_| format!("{size:?} is not a size"))?))
 }
 
-pub fn named_file(text: &str) -> Result<(String, PathBuf), String> {
-    let (name, file) = text.split_once('=').ok_or("expected NAME=FILE")?;
-    Ok((name.to_owned(), file.into()))
+/// `NAME=FILE`. Either part may hold `=`, so only the model's inputs tell where the name ends.
+#[derive(Clone)]
+pub struct NamedFile(String);
+
+pub fn named_file(text: &str) -> Result<NamedFile, &'static str> {
+    text.contains('=').then(|| NamedFile(text.to_owned())).ok_or("expected NAME=FILE")
+}
+
+impl NamedFile {
+    fn split(&self, names: &[&str]) -> Result<(String, PathBuf)> {
+        let text = &self.0;
+        let all = text.match_indices('=').map(|(at, _)| (&text[..at], Path::new(&text[at + 1..])));
+        let all = Vec::from_iter(all);
+        let mut known = Vec::from_iter(all.iter().filter(|(name, _)| names.contains(name)));
+        if known.iter().any(|(_, path)| path.exists()) {
+            known.retain(|(_, path)| path.exists());
+        }
+        match known[..] {
+            [] => {
+                let (name, _) = all.iter().find(|(_, path)| path.exists()).unwrap_or(&all[0]);
+                bail!("there is no input {name:?}; the inputs are {names:?}")
+            }
+            [(one, path), (other, _), ..] if path.exists() => {
+                bail!("{text:?} could give a file to input {one:?} or to input {other:?}")
+            }
+            [.., &(name, path)] => Ok((name.to_owned(), path.to_owned())),
+        }
+    }
+
+    /// Each input that the uses of `flag` name, with its file.
+    pub fn resolve(all: &[Self], flag: &str, names: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+        let mut files: Vec<(String, PathBuf)> = Vec::new();
+        for given in all {
+            let (name, path) = given.split(names)?;
+            match files.iter().find(|(earlier, _)| *earlier == name) {
+                Some((_, earlier)) => {
+                    let (one, other) = (earlier.display(), path.display());
+                    ensure!(*earlier == path, "{flag} gives {name:?} both {one} and {other}");
+                }
+                None => files.push((name, path)),
+            }
+        }
+        Ok(files)
+    }
 }

@@ -8,6 +8,7 @@ use clap::{ArgGroup, Args};
 use serde_json::json;
 use tensorkiln::language::{End, LanguageModel, LanguageOptions, Message, Sampling};
 use tensorkiln::{Result, internal};
+use tensorkiln_driver::Staging;
 use tensorkiln_import::tensors::npy;
 use tensorkiln_ir::Array;
 
@@ -66,6 +67,9 @@ impl Generate {
         options = self.context.into_iter().fold(options, LanguageOptions::context);
         options = self.ir.iter().fold(options, LanguageOptions::node_list);
         let mut model = decoder::open(&self.model, flags, &options)?;
+        let staging = Staging::sparing(internal::files_of(&model));
+        // Now, so that a refusal does not cost a long answer.
+        self.logits.iter().try_for_each(|path| staging.target(path).map(drop))?;
         let prompt = match &self.prompt {
             Some(text) => model.encode(text)?,
             None => {
@@ -114,7 +118,7 @@ impl Generate {
             ));
         }
         let Some(path) = &self.logits else { return Ok(()) };
-        write_logits(&model, path)
+        write_logits(&model, path, staging)
     }
 }
 
@@ -126,8 +130,9 @@ fn harmless(text: &str) -> String {
         .collect()
 }
 
-fn write_logits(model: &LanguageModel, path: &Path) -> Result<()> {
+fn write_logits(model: &LanguageModel, path: &Path, mut staging: Staging) -> Result<()> {
     let (logits, width) = (model.logits(), model.vocabulary_size());
     let logits = Array::from_vec(logits.to_vec(), &[logits.len() / width, width])?;
-    internal::stage_file(path, |file| Ok(npy::write(&logits, file)?))?.commit()
+    staging.add(path, |out| npy::write(&logits, out))?;
+    Ok(staging.commit()?)
 }

@@ -55,14 +55,14 @@ pub enum Emit {
 
 impl Inspect {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
-        if let Some(summary) = crate::build::describe_params(&self.model) {
+        if let Some(summary) = crate::build::describe_params(&self.model, flags) {
             return print(summary?);
         }
         if self.mode.is_some() || decoder::is_decoder(&self.model) {
             let mode = self.mode.as_deref().map(str::parse).transpose()?;
             return print(decoder::describe(&self.model, self.emit, mode, flags)?);
         }
-        let graph = Model::open(&self.model)?.load(flags, &Named::new(), false)?.graph;
+        let graph = Model::open(&self.model, flags)?.load(flags, &Named::new(), false)?.graph;
         print(with_progress("compiling", || describe(&graph, self.emit, flags))?)
     }
 }

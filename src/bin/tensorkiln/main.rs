@@ -6,12 +6,14 @@ mod check;
 mod decoder;
 mod flags;
 mod generate;
+mod input_files;
 mod inputs;
 mod inspect;
 mod model;
 mod run;
 mod terminal;
 mod throughput;
+mod tolerance;
 
 use std::process::ExitCode;
 
@@ -50,6 +52,7 @@ fn version() -> String {
 }
 
 fn execute(Cli { command, flags }: Cli) -> Result<()> {
+    flags.check()?;
     match command {
         Command::Run(run) => run.execute(&flags),
         Command::Check(check) => check.execute(&flags),

@@ -1,20 +1,27 @@
 //! Loading a model as the flags and the inputs say.
 
-use std::path::Path;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use tensorkiln::internal::{self, ModelFile};
 use tensorkiln::{CompiledFunction, Error, Graph, LoadOptions, Options, Result, Tensor};
 use tensorkiln_import::onnx::Input;
 use tensorkiln_ir::{self as ir, ensure};
 
-use crate::flags::Flags;
-use crate::inputs::{Named, read_one};
+use crate::flags::{Flags, NamedFile};
+use crate::input_files::read_one;
+use crate::inputs::Named;
 use crate::terminal::with_progress;
 
 pub struct Model {
     file: ModelFile,
     /// The inputs as the file declares them, those that become constants included.
     pub declared: Vec<Input>,
+    /// What `--const` gives.
+    pub constants: Named,
+    /// The model's own file, and those of `constants`.
+    paths: Vec<PathBuf>,
 }
 
 /// A graph, and the inputs whose data had to be constants of it.
@@ -24,17 +31,29 @@ pub struct Loaded {
 }
 
 impl Model {
-    pub fn open(path: &Path) -> Result<Self> {
-        let file = ModelFile::open(path)?;
-        Ok(Self { declared: file.inputs()?, file })
+    pub fn open(path: &Path, flags: &Flags) -> Result<Self> {
+        let file = with_progress("loading", || ModelFile::open(path, flags.access()))?;
+        let (declared, mut constants, mut paths) =
+            (file.inputs()?, Named::new(), vec![path.to_owned()]);
+        let names = Vec::from_iter(declared.iter().map(|input| &*input.name));
+        for (name, path) in NamedFile::resolve(&flags.constants, "--const", &names)? {
+            constants.push((name.clone(), read_one(&path, &name)?));
+            paths.push(path);
+        }
+        Ok(Self { file, declared, constants, paths })
+    }
+
+    /// The files that the model and its constants were read from.
+    pub fn files(&self) -> Vec<PathBuf> {
+        [self.paths.clone(), self.file.external_paths()].concat()
     }
 
     /// The graph, with what `--dim` and `--const` fix. With `specialize`, the sizes of `given` are
     /// fixed too. An input whose value decides a rank or an axis is taken from `given`.
     pub fn load(&mut self, flags: &Flags, given: &Named, specialize: bool) -> Result<Loaded> {
         let mut options = LoadOptions::new().strict(flags.strict);
-        for (name, path) in &flags.constants {
-            options = options.constant(name, read_one(path, name)?);
+        for (name, tensor) in &self.constants {
+            options = options.constant(name, tensor.clone());
         }
         let mut sizes: Vec<_> = flags
             .dims
@@ -42,10 +61,8 @@ impl Model {
             .map(|(name, size)| (name.clone(), *size, "--dim".to_owned()))
             .collect();
         let fixed = sizes.len();
-        for input in self
-            .declared
-            .iter()
-            .filter(|input| flags.constants.iter().all(|(name, _)| *name != input.name))
+        for input in
+            self.declared.iter().filter(|input| find(&self.constants, &input.name).is_none())
         {
             let Some(tensor) = find(given, &input.name) else { continue };
             match &input.shape {
@@ -69,13 +86,29 @@ impl Model {
             let Some(name) =
                 error.needed_input().map(str::to_owned).filter(|name| !bound.contains(name))
             else {
-                return Err(error);
+                return Err(without_help(error, "register an EnvFunc"));
             };
             let help = || Error::new(format!("{error}\n  help: give it with --const {name}=FILE"));
             options = options.constant(&name, find(given, &name).ok_or_else(help)?.clone());
             bound.push(name);
         }
     }
+}
+
+/// The error, less its last line if that is help that starts with `offer`, which is out of reach.
+pub fn without_help(error: Error, offer: &str) -> Error {
+    match error.to_string().rsplit_once("\n  help: ") {
+        Some((cause, help)) if help.starts_with(offer) => Error::new(cause),
+        _ => error,
+    }
+}
+
+/// Whether `path` is a file whose first bytes are `magic`.
+pub fn starts_with(path: &Path, magic: &[u8]) -> bool {
+    let mut start = vec![0; magic.len()];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == magic
 }
 
 pub fn find<'a>(given: &'a Named, name: &str) -> Option<&'a Tensor> {

@@ -1,17 +1,18 @@
 //! `tensorkiln run`.
 
-use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use tensorkiln::{Error, Result, internal};
+use tensorkiln_driver::Staging;
 use tensorkiln_import::tensors::{npy, pb, safetensors};
-use tensorkiln_ir::{self as ir, Array};
+use tensorkiln_ir::Array;
 
 use crate::flags::Flags;
-use crate::inputs::{InputFlags, file_stem};
+use crate::input_files::file_stem;
+use crate::inputs::InputFlags;
 use crate::model::{self, Model};
-use crate::terminal::{print_line, with_progress};
+use crate::terminal::{print_line, tell, with_progress};
 
 /// How many values of each output are printed.
 const SHOWN_VALUES: usize = 10;
@@ -42,17 +43,19 @@ enum Format {
 
 impl Run {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
-        let mut model = Model::open(&self.model)?;
-        let given = self.inputs.read(&model.declared, flags)?;
-        let graph = model.load(flags, &given, !flags.dynamic)?.graph;
-        let arguments = model::arguments(graph.inputs(), &given)?;
+        let mut model = Model::open(&self.model, flags)?;
+        let given = self.inputs.read(&model, flags)?;
+        let graph = model.load(flags, &given.tensors, !flags.dynamic)?.graph;
+        let arguments = model::arguments(graph.inputs(), &given.tensors)?;
         let function = model::compile(graph, flags.options())?;
         let results = with_progress("running", || function.call(&arguments))?;
         let names = function.outputs().iter().map(|port| port.name().to_owned());
         let arrays = results.iter().map(internal::array).collect::<Result<Vec<_>>>()?;
         let outputs: Vec<(String, Array)> = names.zip(arrays).collect();
         match &self.outputs {
-            Some(folder) => write(folder, self.format, outputs),
+            Some(folder) => {
+                write(folder, self.format, outputs, &[model.files(), given.files].concat())
+            }
             None => outputs.iter().try_for_each(|(name, array)| {
                 let mut values: Vec<_> =
                     array.iter().take(SHOWN_VALUES).map(|value| value.to_string()).collect();
@@ -68,22 +71,21 @@ impl Run {
     }
 }
 
-/// No file gets its name until all are whole.
-fn write(folder: &Path, format: Format, mut outputs: Vec<(String, Array)>) -> Result<()> {
+/// No file gets its name until all are whole, and none replaces one of `sources`.
+fn write(
+    folder: &Path,
+    format: Format,
+    mut outputs: Vec<(String, Array)>,
+    sources: &[PathBuf],
+) -> Result<()> {
     std::fs::create_dir_all(folder)
         .map_err(|cause| Error::new(format!("cannot make {}: {cause}", folder.display())))?;
-    let mut staged = Vec::new();
-    let mut stage = |file: String, write: &dyn Fn(&mut dyn Write) -> ir::Result<()>| {
-        let file = internal::stage_file(&folder.join(file), |out| {
-            let mut out = BufWriter::new(out);
-            write(&mut out)?;
-            Ok(out.flush()?)
-        });
-        file.map(|file| staged.push(file))
-    };
+    let mut staging = Staging::sparing(sources);
     match format {
         Format::Pb => (outputs.iter().enumerate()).try_for_each(|(position, (name, array))| {
-            stage(format!("output_{position}.pb"), &|out| pb::write(name, array, out))
+            staging.add(&folder.join(format!("output_{position}.pb")), |out| {
+                pb::write(name, array, out)
+            })
         })?,
         Format::Npy => {
             outputs.iter_mut().for_each(|(name, _)| *name = file_stem(name));
@@ -92,15 +94,22 @@ fn write(folder: &Path, format: Format, mut outputs: Vec<(String, Array)>) -> Re
                 (stem.len() <= MAX_STEM_BYTES).then(|| stem.to_lowercase())
             });
             outputs.iter().try_for_each(|(stem, array)| {
-                stage(format!("{stem}.npy"), &|out| npy::write(array, out))
+                staging.add(&folder.join(format!("{stem}.npy")), |out| npy::write(array, out))
             })?;
         }
         Format::Safetensors => {
             make_distinct(&mut outputs, |name| Some(name.to_owned()));
-            stage("outputs.safetensors".to_owned(), &|out| safetensors::write(&outputs, out))?;
+            staging.add(&folder.join("outputs.safetensors"), |out| {
+                safetensors::write(&outputs, out)
+            })?;
         }
     }
-    staged.into_iter().try_for_each(internal::StagedFile::commit)
+    staging.commit()?;
+    let further = folder.join(format!("output_{}.pb", outputs.len()));
+    if matches!(format, Format::Pb) && further.exists() {
+        tell(format_args!("note: {} is not from this run", further.display()));
+    }
+    Ok(())
 }
 
 /// Calls an output `output_K` if its name is empty, has no `identity` or repeats an earlier one's.

@@ -81,8 +81,9 @@ impl Graph {
     /// # Ok::<(), tensorkiln::Error>(())
     /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let staged = crate::internal::stage_file(path.as_ref(), |out| self.write(out))?;
-        staged.commit()
+        let mut staging = tensorkiln_driver::Staging::default();
+        staging.add(path.as_ref(), |out| Ok(self.write(out)?))?;
+        Ok(staging.commit()?)
     }
 
     /// The bytes that [`Graph::save`] writes.

@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
-use tensorkiln_import::tensors;
+use tensorkiln::Tensor;
 use tensorkiln_ir::DType;
 
 use super::tiny::{Tiny, VOCABULARY};
@@ -49,11 +49,11 @@ fn generate_prints_text_or_json_and_writes_the_logits() {
     let report = run(&folder, &format!("{line} --json --logits out.npy"));
     assert_eq!(report["prompt_ids"], json!([257, 100]));
     assert!(report["decode_tokens_per_s"].as_f64() > Some(0.0));
-    let logits = tensors::read(&folder.path().join("out.npy")).unwrap().remove(0).1;
-    assert_eq!(logits.shape(), [6, VOCABULARY]);
+    let logits = Tensor::load_all(folder.path().join("out.npy")).unwrap().remove(0).1;
+    assert_eq!(logits.shape().unwrap(), [6, VOCABULARY]);
     let likeliest = |row: &[f32]| (0..VOCABULARY).max_by(|&a, &b| row[a].total_cmp(&row[b]));
     let chosen: Vec<_> =
-        logits.to_vec().unwrap().chunks(VOCABULARY).skip(1).map(likeliest).collect();
+        logits.to_vec::<f32>().unwrap().chunks(VOCABULARY).skip(1).map(likeliest).collect();
     assert_eq!(report["ids"], json!(chosen));
     let text = printed(program(folder.path(), line).output().unwrap());
     assert_eq!(text.trim_end(), report["text"].as_str().unwrap().trim_end());
@@ -167,4 +167,13 @@ fn a_full_disk_leaves_the_earlier_logits() {
     assert_fails(crate::on_a_full_disk(&command), "cannot write out.npy");
     assert_eq!(fs::read(folder.path().join("out.npy")).unwrap(), b"earlier");
     assert_eq!(folder.path().read_dir().unwrap().count(), 2);
+}
+
+#[test]
+fn logits_do_not_replace_a_file_of_the_model() {
+    let folder = folder();
+    for file in ["model-1-of-2.safetensors", "config.json", "tokenizer.json"] {
+        let line = format!("generate model --prompt a --max-tokens 1 --logits model/{file}");
+        assert_fails(program(folder.path(), &line).output().unwrap(), "own inputs");
+    }
 }

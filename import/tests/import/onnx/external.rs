@@ -100,3 +100,55 @@ fn links_are_followed_only_inside_the_folder_or_beside_the_real_model() {
         );
     }
 }
+
+#[test]
+fn a_length_of_0_is_the_tensors_own() {
+    let first = [("location", "w"), ("length", "0")];
+    let stored = with_external([&first, &[("location", "w"), ("offset", "9"), ("length", "0")]]);
+    let mut model = Model::from_bytes(Bytes::from_vec(stored)).unwrap();
+    model.lend("w", Bytes::from_vec(weights()));
+    assert_read(model);
+}
+
+#[test]
+fn weights_written_after_the_model_was_opened_are_not_taken_for_its_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, data] = ["model.onnx", "w.bin"].map(|name| folder.path().join(name));
+    fs::write(&path, at("w.bin")).unwrap();
+    fs::write(&data, weights()).unwrap();
+    let [imported, opened] = [(); 2].map(|()| Model::open(&path).unwrap());
+    imported.import(&Options::default()).unwrap();
+    fs::write(&data, [0; 40]).unwrap();
+    assert_read(imported);
+    assert_says(opened.import(&Options::default()).unwrap_err(), &["w.bin changed while"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn either_file_may_be_in_a_hub_caches_shared_store() {
+    let (own, shared) = ("hub/models--a--b/blobs", "hub/blobs/0a");
+    for (model_in, data_in, is_allowed) in [
+        (shared, "hub/blobs/f1", true),
+        (own, shared, true),
+        (shared, own, true),
+        (shared, "other/blobs/f1", false),
+        (own, "blobs/f1", false),
+        (shared, "hub/blobs/keys", false),
+        (shared, "hub", false),
+    ] {
+        let root = tempfile::tempdir().unwrap();
+        let snapshot = root.path().join("hub/models--a--b/snapshots/c0ffee/onnx");
+        fs::create_dir_all(&snapshot).unwrap();
+        for (name, folder, contents) in [("m.onnx", model_in, at("w")), ("w", data_in, weights())] {
+            let blob = root.path().join(folder).join(name);
+            fs::create_dir_all(root.path().join(folder)).unwrap();
+            fs::write(&blob, contents).unwrap();
+            std::os::unix::fs::symlink(blob, snapshot.join(name)).unwrap();
+        }
+        let model = Model::open(&snapshot.join("m.onnx")).unwrap();
+        match is_allowed {
+            true => assert_read(model),
+            false => assert_says(model.import(&Options::default()).unwrap_err(), &["outside"]),
+        }
+    }
+}
