@@ -191,11 +191,7 @@ impl Builder {
     }
 
     /// As [`Builder::require`], with a message that already names its origin.
-    pub(crate) fn guard(
-        &mut self,
-        condition: Condition,
-        message: impl FnOnce() -> String,
-    ) -> Result<()> {
+    pub fn guard(&mut self, condition: Condition, message: impl FnOnce() -> String) -> Result<()> {
         match condition.decide() {
             Some(true) => {}
             Some(false) => return Err(Error::new(message())),

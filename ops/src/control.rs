@@ -6,14 +6,14 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensorkiln_ir::graph::Guard;
+use tensorkiln_ir::graph::{Condition, Guard};
 use tensorkiln_ir::{DType, Dim, Error, Graph, Node, Op, Result, Symbol, TensorType, Value};
 
 use crate::Builder;
 use crate::builder::late_number;
 
 /// Where a body starts.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Scope {
     nodes: usize,
     guards: usize,
@@ -51,6 +51,15 @@ impl Body {
     pub fn hoist(&mut self, inner: Value, outer: Value) {
         self.hoisted.insert(inner.position(), outer);
     }
+}
+
+/// Where an output of a body comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Yield {
+    /// The output that it had at this position.
+    Own(usize),
+    /// A value of the graph around it, which may be newer than the body.
+    Outer(Value),
 }
 
 /// The outer values that bodies read, each list in the graph's order.
@@ -96,6 +105,32 @@ impl Builder {
         self.end_body(scope, outputs)
     }
 
+    /// Runs `build`, and takes back all that it added if it fails.
+    pub fn attempt<T>(&mut self, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let (scope, origin) = (self.begin_body(), self.origin().clone());
+        let result = build(self);
+        if result.is_err() {
+            self.end_body(scope, Ok(Vec::new()))?;
+            self.set_origin(origin);
+        }
+        result
+    }
+
+    /// Gives a body other outputs.
+    pub fn set_outputs(&self, body: &mut Body, outputs: &[Yield]) {
+        let mut output = |from: &Yield| match *from {
+            Yield::Own(position) => (body.outputs[position], body.types[position].clone()),
+            Yield::Outer(outer) => {
+                let (position, ty) = (body.start + body.nodes.len(), self.ty(outer).clone());
+                let (op, origin) = (Op::Sizes(Vec::new()), self.origin().clone());
+                body.nodes.push(Node { op, operands: Vec::new(), ty: ty.clone(), origin });
+                body.hoisted.insert(position, outer);
+                (Value::from_u32(position as u32), ty)
+            }
+        };
+        (body.outputs, body.types) = outputs.iter().map(&mut output).unzip();
+    }
+
     /// Runs one of two bodies, by a bool of one element.
     pub fn cond(
         &mut self,
@@ -122,7 +157,7 @@ impl Builder {
         let condition = self.condition(condition)?;
         let captures = self.captures(bodies.iter().flatten());
         let close = |body: &Result<Body>| match body {
-            Ok(body) => self.close(body, 0, &captures),
+            Ok(body) => self.close(body, &captures),
             Err(error) => {
                 let inputs = captures.passed.iter().map(|&value| self.ty(value).clone());
                 Graph::failing(inputs, &results, &error.to_string())
@@ -182,13 +217,22 @@ impl Builder {
         }
     }
 
-    /// The values that a loop carries. They must be the first nodes of its body.
+    /// Values that a loop carries, after any that its body has asked for already.
     pub fn carried(&mut self, types: &[TensorType]) -> Result<Vec<Value>> {
         let inputs = types.iter().enumerate();
         inputs.map(|(position, ty)| self.push(Op::Input(position, ty.clone()), &[])).collect()
     }
 
-    /// Makes the loop whose body began with [`Builder::carried`] of `types`, and yields (condition,
+    /// The body of a loop that carries `types`, and fails with `error` if it makes a pass.
+    pub(crate) fn failing_pass(&mut self, types: &[TensorType], error: &Error) -> Result<Body> {
+        let mut body =
+            self.body(|b| Ok([vec![b.scalar(DType::Bool, 0.0)?], b.carried(types)?].concat()))?;
+        let condition = Condition::Equal(Dim::ZERO, Dim::ONE);
+        body.guards.push(Guard { condition, message: error.to_string().into() });
+        Ok(body)
+    }
+
+    /// Makes the loop whose body took [`Builder::carried`] of `types`, and yields (condition,
     /// carried..). If a size varies, changes `types` and gives `None`: build the body again.
     pub fn repeat(
         &mut self,
@@ -218,7 +262,7 @@ impl Builder {
         }
         let condition = self.condition(condition)?;
         let captures = self.captures([&body]);
-        let mut graph = self.close(&body, types.len(), &captures)?;
+        let mut graph = self.close(&body, &captures)?;
         let again = graph.outputs[0].value;
         if graph[again].ty.dtype != DType::Bool || graph[again].ty.count() != 1 {
             return Err(
@@ -280,11 +324,14 @@ impl Builder {
         found
     }
 
-    /// The closed graph of a body whose first `carried` nodes are inputs.
-    fn close(&self, body: &Body, carried: usize, captures: &Captures) -> Result<Graph> {
+    /// The closed graph of a body. It takes what is carried, and then what is passed.
+    fn close(&self, body: &Body, captures: &Captures) -> Result<Graph> {
         let (mut graph, mut outer, mut own) = (Graph::default(), FxHashMap::default(), Vec::new());
-        for node in &body.nodes[..carried] {
-            own.push(graph.input("", node.ty.clone())?);
+        let mut carried = FxHashMap::default();
+        for (position, node) in (body.start..).zip(&body.nodes) {
+            if matches!(node.op, Op::Input(..)) && !body.hoisted.contains_key(&position) {
+                carried.insert(position, graph.input("", node.ty.clone())?);
+            }
         }
         for &value in &captures.passed {
             outer.insert(value, graph.input("", self.ty(value).clone())?);
@@ -298,11 +345,12 @@ impl Builder {
             Some(position) => own[position],
             None => outer[x],
         };
-        for (position, node) in (body.start..).zip(&body.nodes).skip(carried) {
+        for (position, node) in (body.start..).zip(&body.nodes) {
             let operands: Vec<Value> = node.operands.iter().map(|x| moved(x, &own)).collect();
-            own.push(match body.hoisted.get(&position) {
-                Some(value) => outer[value],
-                None => graph.push(node.op.clone(), &operands, &node.origin)?,
+            own.push(match (body.hoisted.get(&position), carried.get(&position)) {
+                (Some(value), _) => outer[value],
+                (_, Some(&input)) => input,
+                _ => graph.push(node.op.clone(), &operands, &node.origin)?,
             });
         }
         body.outputs.iter().for_each(|value| graph.output("", moved(value, &own)));

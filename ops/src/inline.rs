@@ -164,7 +164,12 @@ impl Builder {
         let copy = self.body(|b| {
             let inputs = [&b.carried(&types)?, fixed].concat();
             b.inline_with(body, &inputs, &mut sizes.clone())
-        })?;
+        });
+        let runs = self.as_uniform(operands[0]).is_some_and(|holds| holds.bits() != 0);
+        let copy = match copy {
+            Err(error) if !runs => self.failing_pass(&types, &error),
+            copy => copy,
+        }?;
         let results = self.repeat(operands[0], initial, &mut types, copy)?;
         results.ok_or_else(|| self.error("a size that the loop carries varies at these sizes"))
     }

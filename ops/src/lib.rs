@@ -18,7 +18,7 @@ mod reduce;
 mod view;
 
 pub use builder::Builder;
-pub use control::{Body, Scope};
+pub use control::{Body, Scope, Yield};
 pub use elementwise::Operand;
 pub use guards::add_missing_guards;
 pub use inline::Sizes;

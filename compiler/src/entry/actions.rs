@@ -123,6 +123,13 @@ impl<'s, 'a> Part<'s, 'a> {
             }
             Action::CallFunction(call) | Action::TransposeTensor(call) => self.call(call),
             Action::Copy { from, to, bytes } => self.copy(*from, *to, bytes),
+            Action::Move { from, to } => {
+                let (memory, null) = (self.address(*from), self.b.int(0));
+                for (buffer, value) in [(from, null), (to, memory)] {
+                    let cell = self.cell(self.shared.frame.addresses[buffer]);
+                    self.b.store(cell, value);
+                }
+            }
             Action::Check { guard, status } => {
                 let fails = self.fails(&guard.condition);
                 self.fail_if(fails, (*status).into());

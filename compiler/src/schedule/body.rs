@@ -26,8 +26,8 @@ pub struct Body<'s, 'a> {
     precomputed: Vec<bool>,
     buffers: FxHashMap<Value, Buffer>,
     /// The temporaries that are alive, and are this body's to destroy.
-    owned: BTreeSet<Buffer>,
-    last_use: Vec<usize>,
+    pub owned: BTreeSet<Buffer>,
+    pub last_use: Vec<usize>,
     /// The outputs that kernels write directly.
     destinations: FxHashMap<Value, Buffer>,
     /// The guards that are yet to be checked, by a late size that each waits for.

@@ -1,13 +1,17 @@
 //! The nodes that are actions of their own: branches, loops, late sizes and calls to the host.
+//!
+//! A buffer that the host allocated is handed into and out of a body, and not copied. So a list
+//! that grows in place stays linear, however deep in branches and loops it is written.
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use tensorkiln_ir::graph::HostCall;
 use tensorkiln_ir::program::{Action, Buffer, Place};
 use tensorkiln_ir::{Dim, Graph, Op, Result, Symbol, TensorType, Value};
 
 use super::body::Body;
-use super::is_late;
+use super::{buffer_operands, is_late};
 
 /// The sizes of `types` that are defined by passing values of the types `given`, with those values.
 fn passed_sizes<'t>(
@@ -43,7 +47,7 @@ impl Body<'_, '_> {
                 self.define(std::slice::from_ref(size));
                 vec![from]
             }
-            Op::If { bodies, results } => self.branch(bodies, results, &operands(self))?,
+            Op::If { bodies, results } => self.branch(value, bodies, results, &operands(self))?,
             Op::While(body) => self.repeat(value, body, &operands(self))?,
             Op::Call(call) => self.call_host(value, call),
             _ => return Ok(None),
@@ -61,31 +65,76 @@ impl Body<'_, '_> {
         matches!(self.data(buffer).place, Place::Allocated(_)) && is_late(&self.data(buffer).ty)
     }
 
+    /// The buffers that follow sizes, and that the node of `value` takes once and is last to read.
+    fn dying(&self, value: Value) -> Vec<Buffer> {
+        let operands = buffer_operands(self.graph, value);
+        let mut uses: FxHashMap<Value, usize> = FxHashMap::default();
+        operands.iter().for_each(|&operand| *uses.entry(operand).or_default() += 1);
+        let dies = |x: &Value| uses[x] == 1 && self.last_use[x.position()] == value.position();
+        let buffers = operands.into_iter().filter(dies).map(|operand| self.buffer(operand));
+        buffers.filter(|&buffer| self.can_give(buffer)).collect()
+    }
+
+    fn can_give(&self, buffer: Buffer) -> bool {
+        self.owned.contains(&buffer) && self.follows_sizes(buffer)
+    }
+
+    /// Fills each target from its source, which ends its life if it is ours to give. A target that
+    /// follows sizes starts its life here.
+    fn hand_over(&mut self, pairs: Vec<(Buffer, Buffer)>, may_give: impl Fn(Buffer) -> bool) {
+        let mut moves = Vec::new();
+        for (from, to) in pairs {
+            if self.follows_sizes(to) {
+                if may_give(from) && self.can_give(from) {
+                    self.owned.remove(&from);
+                    moves.push(Action::Move { from, to });
+                    continue;
+                }
+                self.actions.push(Action::CreateTmp(to));
+            }
+            self.copy(from, to);
+        }
+        // Last, since a source may also be copied to another target.
+        self.actions.extend(moves);
+    }
+
     fn branch(
         &mut self,
+        value: Value,
         bodies: &[Arc<Graph>; 2],
         types: &[TensorType],
         operands: &[Buffer],
     ) -> Result<Vec<Buffer>> {
-        let results: Vec<Buffer> = types.iter().map(|ty| self.scheduler.temporary(ty)).collect();
-        let (inside, before): (Vec<Buffer>, Vec<Buffer>) =
-            results.iter().partition(|&&result| self.follows_sizes(result));
-        self.actions.extend(before.into_iter().map(Action::CreateTmp));
+        let results = self.results(types);
+        let mut dying = self.dying(value);
+        dying.retain(|&buffer| buffer != operands[0]);
         let (mut arms, mut defined) = ([Vec::new(), Vec::new()], Vec::new());
         for (graph, actions) in bodies.iter().zip(&mut arms) {
             let mut arm = Body::new(self.scheduler, graph, &operands[1..]);
+            arm.owned.extend(&dying);
             let values = arm.run()?;
             let sizes = passed_sizes(types, output_types(graph));
             defined.extend(sizes.iter().map(|(size, _)| size.clone()));
             arm.set_sizes(sizes);
-            arm.actions.extend(inside.iter().copied().map(Action::CreateTmp));
-            values.into_iter().zip(&results).for_each(|(from, &to)| arm.copy(from, to));
+            arm.hand_over(values.into_iter().zip(results.iter().copied()).collect(), |_| true);
             *actions = arm.finish();
         }
         self.actions.push(Action::If { condition: operands[0], arms });
+        dying.iter().for_each(|buffer| _ = self.owned.remove(buffer));
         results.iter().for_each(|&result| self.adopt(result));
         self.define(&defined);
         Ok(results)
+    }
+
+    /// New buffers, of which those that do not follow sizes start their lives.
+    fn results(&mut self, types: &[TensorType]) -> Vec<Buffer> {
+        let results: Vec<Buffer> = types.iter().map(|ty| self.scheduler.temporary(ty)).collect();
+        for &result in &results {
+            if !self.follows_sizes(result) {
+                self.actions.push(Action::CreateTmp(result));
+            }
+        }
+        results
     }
 
     fn repeat(&mut self, value: Value, graph: &Graph, operands: &[Buffer]) -> Result<Vec<Buffer>> {
@@ -95,36 +144,34 @@ impl Body<'_, '_> {
             passed_sizes(&types, node.operands[1..].iter().map(|&operand| &self.graph[operand].ty));
         let varying: Vec<Symbol> = first.iter().map(|(size, _)| size.clone()).collect();
         self.set_sizes(first);
-        let condition = self.duplicate(operands[0]);
-        let carried: Vec<Buffer> = types.iter().map(|ty| self.create(ty)).collect();
-        operands[1..].iter().zip(&carried).for_each(|(&from, &to)| self.copy(from, to));
+        let condition = self.create(&self.graph[node.operands[0]].ty);
+        self.copy(operands[0], condition);
+        let (carried, dying) = (self.results(&types), self.dying(value));
+        let pairs = operands[1..].iter().copied().zip(carried.iter().copied());
+        self.hand_over(pairs.collect(), |buffer| dying.contains(&buffer));
+        carried.iter().for_each(|&buffer| self.adopt(buffer));
         self.scheduler.defined.extend(varying.iter().cloned());
 
         let inputs = [&carried[..], &operands[1 + carried.len()..]].concat();
+        let allocated: Vec<Buffer> =
+            carried.iter().copied().filter(|&buffer| self.follows_sizes(buffer)).collect();
         let mut body = Body::new(self.scheduler, graph, &inputs);
         body.writable.clone_from(&carried);
-        let mut next = body.run()?;
-        let targets = [&[condition], &carried[..]].concat();
-        let sizes = passed_sizes(&types, output_types(graph).skip(1));
-        let is_resized = |body: &Body<'_, '_>, buffer: Buffer| {
-            let symbols = body.data(buffer).ty.bytes().symbols();
-            body.follows_sizes(buffer) && sizes.iter().any(|(size, _)| symbols.contains(size))
-        };
-        let resized: Vec<Buffer> =
-            carried.iter().copied().filter(|&buffer| is_resized(&body, buffer)).collect();
+        body.owned.extend(&allocated);
+        let next = body.run()?;
+        let targets = [condition].into_iter().chain(carried.iter().copied());
+        let (kept, mut changed): (Vec<_>, Vec<_>) =
+            next.into_iter().zip(targets).partition(|(from, to)| from == to);
         // A value that moves from one carried buffer to another must be saved before any is written.
-        for (from, to) in next.iter_mut().zip(&targets) {
-            if carried.contains(from) && (from != to || resized.contains(from)) {
+        for (from, _) in &mut changed {
+            if carried.contains(from) {
                 *from = body.duplicate(*from);
             }
         }
-        body.set_sizes(sizes);
-        body.actions.extend(
-            resized
-                .iter()
-                .flat_map(|&buffer| [Action::DestroyTmp(buffer), Action::CreateTmp(buffer)]),
-        );
-        next.into_iter().zip(targets).for_each(|(from, to)| body.copy(from, to));
+        kept.iter().for_each(|(buffer, _)| _ = body.owned.remove(buffer));
+        allocated.into_iter().for_each(|buffer| body.destroy(buffer));
+        body.set_sizes(passed_sizes(&types, output_types(graph).skip(1)));
+        body.hand_over(changed, |_| true);
         let body = body.finish();
         self.actions.push(Action::While { condition, body });
         self.destroy(condition);

@@ -3,10 +3,11 @@
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::limits::{MAX_NESTING, MAX_NODES};
 use tensorkiln_ir::{Dim, Error, Result, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Scope};
 
+use super::fork::{Forks, Outputs};
 use super::node::{Item, Node, domain, operator_name, origin};
-use super::operators::{self, Convert, NEWEST_OPSET};
+use super::operators::{self, Convert, Lessons, NEWEST_OPSET};
 use super::order::{Plan, plan};
 use super::{Model, Options, Resolver, foreign, known, proto};
 
@@ -36,7 +37,13 @@ pub struct Converter<'m> {
     pub declared: FxHashMap<&'m str, &'m proto::Type>,
     /// The number of the current pass of each open loop.
     pub passes: Vec<Dim>,
+    pub lessons: Lessons,
+    pub forks: Forks,
+    /// Whether the last error was that sizes or types do not fit, and not that something is missing.
+    pub misfit: bool,
     frame: Frame<'m>,
+    /// Where the node began that holds the next graph to be converted.
+    holder: Option<Scope>,
     depth: usize,
     converted: usize,
 }
@@ -50,6 +57,10 @@ impl<'m> Converter<'m> {
             functions: model.functions.iter().map(key).collect(),
             declared: FxHashMap::default(),
             passes: Vec::new(),
+            lessons: Lessons::default(),
+            forks: Forks::default(),
+            misfit: false,
+            holder: None,
             frame: Frame { opsets: &model.opsets, ..Frame::default() },
             depth: 0,
             converted: 0,
@@ -83,6 +94,20 @@ impl<'m> Converter<'m> {
         self.planned(b, graph, &plan(&graph.nodes, &wanted)?, given, &wanted)
     }
 
+    /// As [`Converter::graph`], for pass `at` of a loop.
+    pub fn pass(
+        &mut self,
+        b: &mut Builder,
+        body: &'m proto::Graph,
+        at: &Dim,
+        inputs: Vec<Item>,
+    ) -> Result<Vec<Item>> {
+        self.passes.push(at.clone());
+        let outputs = self.graph(b, body, inputs);
+        self.passes.pop();
+        outputs
+    }
+
     /// Converts the planned part of a graph, and gives the values called `wanted`.
     pub fn planned(
         &mut self,
@@ -112,7 +137,8 @@ impl<'m> Converter<'m> {
             }
         }
         b.set_origin(outer);
-        self.nodes(b, plan, scope, wanted)
+        let outputs = Outputs { names: wanted, declared: &graph.outputs, holder: self.holder };
+        self.nodes(b, plan, scope, &outputs)
     }
 
     fn nodes(
@@ -120,23 +146,16 @@ impl<'m> Converter<'m> {
         b: &mut Builder,
         plan: &Plan<'m>,
         scope: FxHashMap<&'m str, Item>,
-        wanted: &[&str],
+        outputs: &Outputs,
     ) -> Result<Vec<Item>> {
+        let wanted = outputs.names;
         let nesting = "graphs and functions are nested more deeply than the limit of";
         ensure!(self.depth <= MAX_NESTING, "{nesting} {MAX_NESTING}, or a function calls itself");
         self.count(b, 1 + scope.len() + wanted.len())?;
         let outer = b.origin().clone();
         self.frame.scopes.push(scope);
         self.depth += 1;
-        let converted = plan.nodes.iter().try_for_each(|node| {
-            let here = format!("{}{}", self.frame.caller, origin(node));
-            b.set_origin(&*here);
-            // The builder's own errors, and those of nested nodes, already name their node.
-            self.node(b, node, plan).map_err(|error| match error {
-                Error::Message(message) if message.starts_with(&here) => Error::Message(message),
-                unplaced => unplaced.at(here),
-            })
-        });
+        let converted = self.all(b, plan, outputs);
         let results = converted.and_then(|()| wanted.iter().map(|name| self.item(name)).collect());
         self.depth -= 1;
         self.frame.scopes.pop();
@@ -144,14 +163,68 @@ impl<'m> Converter<'m> {
         results
     }
 
+    /// Whether the open graph is that of a node or a function, and not the model's.
+    pub fn is_nested(&self) -> bool {
+        self.depth > 1
+    }
+
+    /// Whether `error` ends the conversion of all graphs around it, and cannot become a fault.
+    pub fn is_final(&self, error: &Error) -> bool {
+        matches!(error, Error::NeedsValue(_))
+            || self.forks.is_asking()
+            || self.converted > MAX_NODES
+    }
+
+    /// Runs `convert` with some names standing for other values.
+    pub fn with_names<T>(
+        &mut self,
+        names: FxHashMap<&'m str, Item>,
+        convert: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.frame.scopes.push(names);
+        let result = convert(self);
+        self.frame.scopes.pop();
+        result
+    }
+
+    pub fn define(&mut self, name: &'m str, item: Item) {
+        if let Some(scope) = self.frame.scopes.last_mut().filter(|_| !name.is_empty()) {
+            scope.insert(name, item);
+        }
+    }
+
+    /// Converts one node, and names it in any error.
+    pub fn placed(
+        &mut self,
+        b: &mut Builder,
+        node: &'m proto::Node,
+        plan: &Plan<'m>,
+    ) -> Result<()> {
+        let here = format!("{}{}", self.frame.caller, origin(node));
+        b.set_origin(&*here);
+        self.misfit = false;
+        let outer = self.holder.replace(b.begin_body());
+        let converted = self.node(b, node, plan);
+        self.holder = outer;
+        // The builder's own errors, and those of a function's nodes, already name their node.
+        converted.map_err(|error| match error {
+            Error::Message(message) if message.starts_with(&here) => {
+                self.misfit |= message[here.len()..].starts_with(':');
+                Error::Message(message)
+            }
+            unplaced => unplaced.at(here),
+        })
+    }
+
     fn count(&mut self, b: &Builder, work: usize) -> Result<()> {
         self.converted += work;
         let within = self.converted.max(b.graph().nodes().len()) <= MAX_NODES;
+        self.converted = if within { self.converted } else { MAX_NODES + 1 };
         ensure!(within, "the model comes to more than the limit of {MAX_NODES} nodes");
         Ok(())
     }
 
-    fn item(&self, name: &str) -> Result<Item> {
+    pub fn item(&self, name: &str) -> Result<Item> {
         match self.frame.scopes.iter().rev().find_map(|scope| scope.get(name)) {
             Some(item) => Ok(item.clone()),
             None if name.is_empty() => Ok(Item::Absent),
@@ -160,9 +233,10 @@ impl<'m> Converter<'m> {
     }
 
     fn opset(&self) -> Result<i64> {
-        let mut opsets = self.frame.opsets.iter().chain(&self.model.opsets);
+        // Of two entries for one domain the last counts, as in ONNX Runtime.
+        let mut opsets = self.model.opsets.iter().chain(self.frame.opsets);
         let Some(version) =
-            opsets.find(|set| domain(&set.domain).is_empty()).map(|set| set.version)
+            opsets.rfind(|set| domain(&set.domain).is_empty()).map(|set| set.version)
         else {
             bail!("the model names no opset: the file may be truncated");
         };
@@ -213,10 +287,7 @@ impl<'m> Converter<'m> {
                 *x = known::with_small_sizes(b, *x)?;
             }
         }
-        if let Some(scope) = self.frame.scopes.last_mut() {
-            let named = stored.outputs.iter().map(String::as_str).zip(results);
-            scope.extend(named.filter(|(name, _)| !name.is_empty()));
-        }
+        stored.outputs.iter().zip(results).for_each(|(name, item)| self.define(name, item));
         Ok(())
     }
 
@@ -243,7 +314,8 @@ impl<'m> Converter<'m> {
             caller: format!("{} > ", b.origin()),
         };
         let outer = std::mem::replace(&mut self.frame, frame);
-        let results = self.nodes(b, &plan, scope, &wanted);
+        let outputs = Outputs { names: &wanted, declared: &[], holder: None };
+        let results = self.nodes(b, &plan, scope, &outputs);
         self.frame = outer;
         results
     }

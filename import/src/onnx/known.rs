@@ -171,12 +171,26 @@ pub fn with_small_sizes(b: &mut Builder, mut x: Value) -> Result<Value> {
             && atoms > 0
             && size.as_symbol().is_none()
         {
-            let named =
-                b.size_value(&size, DType::I64).and_then(|size| b.define_size(size, None))?;
-            x = b.push(Op::Slice { axis, start: Dim::ZERO, step: 1, size: named }, &[x])?;
+            x = with_late_size(b, x, axis)?;
         }
     }
     Ok(x)
+}
+
+/// `x` with a late size for an axis, of which nothing can be proved.
+pub fn with_late_size(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+    let size = b.size_value(&b.size(x, axis)?, DType::I64)?;
+    let size = b.define_size(size, None)?;
+    b.push(Op::Slice { axis, start: Dim::ZERO, step: 1, size }, &[x])
+}
+
+/// A bool of one element as a size: 1 if it holds, else 0.
+pub fn truth(b: &mut Builder, condition: Value) -> Result<Dim> {
+    if b.dtype(condition) != DType::Bool {
+        return Err(b.error(format!("a condition must be one bool, not {}", b.ty(condition))));
+    }
+    let number = b.cast(condition, DType::I64)?;
+    size(b, number, Some(Dim::ONE))
 }
 
 impl Node<'_> {

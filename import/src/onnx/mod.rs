@@ -3,9 +3,11 @@
 //! [`Model::open`] decodes a file and lists its inputs; [`Model::import`] converts its nodes, each
 //! by the row of [`operators`] that has its name.
 
+mod arm;
 mod convert;
 mod external;
 mod foreign;
+mod fork;
 mod formula;
 mod import;
 mod known;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
-use super::operators::Quantized;
+use super::operators::{Quantized, Sequence};
 use super::proto::{self, kind};
 use super::{Model, Options, tensor};
 
@@ -19,7 +19,7 @@ pub enum Item {
     Dequantized(Value, Rc<Quantized>),
     /// A weight of 4-bit integers, widened to 8 bits.
     Nibbles(Value),
-    Sequence(Rc<[Value]>),
+    Sequence(Sequence),
 }
 
 impl Item {
@@ -31,6 +31,14 @@ impl Item {
             Self::Sequence(_) => bail!("a sequence is not supported here"),
         }
     }
+}
+
+pub fn items(values: impl IntoIterator<Item = Value>) -> Vec<Item> {
+    values.into_iter().map(Item::Tensor).collect()
+}
+
+pub fn tensors(items: &[Item]) -> Result<Vec<Value>> {
+    items.iter().map(Item::tensor).collect()
 }
 
 /// The name of a domain, with the default one as the empty name.

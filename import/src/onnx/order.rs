@@ -12,6 +12,8 @@ use super::proto::{Graph, Node};
 /// The nodes that some values need, and every name that those nodes or values read.
 pub struct Plan<'m> {
     pub nodes: Vec<&'m Node>,
+    /// For each of `nodes`, the names that it reads.
+    pub reads: Vec<Vec<&'m str>>,
     pub read: FxHashSet<&'m str>,
 }
 
@@ -20,7 +22,7 @@ pub fn subgraphs(node: &Node) -> impl Iterator<Item = &Graph> {
 }
 
 /// The names that a node reads from its graph. The decoder has bounded this recursion.
-fn reads(node: &Node) -> Vec<&str> {
+pub fn reads(node: &Node) -> Vec<&str> {
     let mut names: Vec<&str> = node.inputs.iter().map(String::as_str).collect();
     for graph in subgraphs(node) {
         let sparse = graph.sparse_initializers.iter().filter_map(|sparse| sparse.values.as_ref());
@@ -46,6 +48,7 @@ pub fn plan<'m>(nodes: &'m [Node], wanted: &[&'m str]) -> Result<Plan<'m>> {
     }
     // For each node that is needed, the nodes that it waits for.
     let mut sources: Vec<Option<Vec<usize>>> = vec![None; nodes.len()];
+    let mut names_read = vec![Vec::new(); nodes.len()];
     let (mut read, mut pending) = (FxHashSet::default(), wanted.to_vec());
     while let Some(name) = pending.pop() {
         if read.insert(name)
@@ -55,7 +58,8 @@ pub fn plan<'m>(nodes: &'m [Node], wanted: &[&'m str]) -> Result<Plan<'m>> {
             let names = reads(&nodes[position]);
             sources[position] =
                 Some(names.iter().filter_map(|n| producers.get(n).copied()).collect());
-            pending.extend(names);
+            pending.extend(&names);
+            names_read[position] = names;
         }
     }
     let (mut ordered, mut waiting) = (Vec::new(), vec![false; nodes.len()]);
@@ -70,12 +74,13 @@ pub fn plan<'m>(nodes: &'m [Node], wanted: &[&'m str]) -> Result<Plan<'m>> {
                 }
                 Some(Some(source)) => stack.push(source),
                 done => {
-                    ordered.extend(done.map(|_| &nodes[position]));
+                    ordered.extend(done.map(|_| position));
                     (sources[position], waiting[position]) = (None, false);
                     stack.pop();
                 }
             }
         }
     }
-    Ok(Plan { nodes: ordered, read })
+    let reads = ordered.iter().map(|&at| std::mem::take(&mut names_read[at])).collect();
+    Ok(Plan { nodes: ordered.into_iter().map(|at| &nodes[at]).collect(), reads, read })
 }

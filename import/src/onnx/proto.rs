@@ -201,6 +201,18 @@ pub struct ValueInfo {
     pub ty: Option<Type>,
 }
 
+impl ValueInfo {
+    /// The declared type, if it is that of a tensor.
+    pub fn tensor(&self) -> Option<&TensorType> {
+        self.ty.as_ref()?.tensor.as_ref()
+    }
+
+    /// The declared axes, if there is a declared rank.
+    pub fn axes(&self) -> Option<&[Axis]> {
+        Some(&self.tensor()?.shape.as_ref()?.axes)
+    }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Type {
     #[prost(message, optional, tag = "1")]

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Condition, Graph, Guard, Op, TensorType};
+use super::{Condition, Graph, Guard, Op, Port, TensorType};
 use crate::{Array, Atom, Dim, Result, Scalar, Symbol, ensure};
 
 impl Graph {
     /// The graph with each size that `bind` answers for replaced. Every value keeps its position.
     ///
-    /// A guard that now fails is an error. A branch that the sizes no longer fit is a fault
-    /// only if it is taken.
+    /// A guard that now fails is an error. A branch or a loop's body that the sizes no longer fit
+    /// is a fault only if it runs.
     pub fn specialize(&self, bind: &dyn Fn(&Symbol) -> Option<Dim>) -> Result<Graph> {
         let mut change = |dim: &Dim| {
             dim.substitute(&mut |atom| match atom {
@@ -36,7 +36,18 @@ impl Graph {
                         })?);
                     }
                 }
-                Op::While(body) => *body = Arc::new(body.specialize(bind)?),
+                Op::While(body) => {
+                    *body = Arc::new(body.specialize(bind).or_else(|error| {
+                        let ty = |port: &Port| {
+                            let ty = &body[port.value].ty;
+                            TensorType::new(ty.dtype, ty.shape.iter().map(&mut change))
+                        };
+                        let inputs: Vec<TensorType> = body.inputs.iter().map(ty).collect();
+                        let again = [body[body.outputs[0].value].ty.clone()];
+                        let results = [&again, &inputs[..body.outputs.len() - 1]].concat();
+                        Graph::failing(inputs, &results, &error.to_string())
+                    })?);
+                }
                 _ => {}
             }
             graph.push(op, &node.operands, &node.origin)?;

@@ -83,6 +83,11 @@ pub enum Action {
         to: Buffer,
         bytes: Dim,
     },
+    /// Ends the life of one allocated temporary, and starts that of another with its memory.
+    Move {
+        from: Buffer,
+        to: Buffer,
+    },
     /// Fails with `status` unless the guard holds.
     Check {
         guard: Guard,

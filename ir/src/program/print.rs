@@ -75,6 +75,7 @@ impl Program {
                 Action::DestroyTmp(buffer) => write!(f, "DestroyTmp {buffer}"),
                 Action::TransposeTensor(call) => write!(f, "TransposeTensor {call}"),
                 Action::CallFunction(call) => write!(f, "CallFunction {call}"),
+                Action::Move { from, to } => write!(f, "Move {from} to {to}"),
                 Action::Copy { from, to, bytes } => write!(f, "Copy {from} to {to}, {bytes} bytes"),
                 Action::Check { guard, status } => match &guard.condition {
                     Condition::Equal(a, b) => write!(f, "Check {a} == {b}"),

@@ -109,6 +109,12 @@ impl Verifier<'_> {
                     .map_err(|error| error.at(format!("the call of {}", call.func_name)))?;
             }
             Action::Copy { from, to, .. } => self.uses(&[*from], &[*to])?,
+            &Action::Move { from, to } => {
+                let allocated =
+                    [self.place(from)?, self.place(to)?] == [&Place::Allocated(None); 2];
+                ensure!(allocated, "{from} cannot give its memory to {to}");
+                self.actions(&[Action::DestroyTmp(from), Action::CreateTmp(to)])?;
+            }
             Action::Check { status, .. } => self.status(*status)?,
             Action::ReadSize { from, status, .. } => {
                 self.status(*status).and(self.uses(&[*from], &[]))?

@@ -239,7 +239,7 @@ fn linear(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
         None => (zeros(b, DType::F32, &shape)?, b.dtype(node.input(0)?)),
     };
     let stacks = 1 + usize::from(node.wants(2));
-    let results = iterate::counted(b, &length, &[initial], stacks, &mut |b, at, carried| {
+    let results = iterate::counted(b, &length, &[initial], &mut |b, at, carried| {
         let token = |b: &mut Builder, x, axis| {
             iterate::element(b, x, 2, at).and_then(|x| b.unsqueeze(x, axis))
         };

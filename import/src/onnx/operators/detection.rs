@@ -53,7 +53,7 @@ fn suppress(b: &mut Builder, node: &Node) -> Result<Value> {
     let any = |b: &mut Builder, live| b.reduce(Reduction::Max, live, &[0, 1, 2], false);
     let start = any(b, live)?;
     let results =
-        iterate::iterate(b, Some(&most), Some(start), &[live, picks], 0, &mut |b, at, carried| {
+        iterate::iterate(b, Some(&most), Some(start), &[live, picks], &mut |b, at, carried| {
             let (live, positions) = (of(carried[0]), b.iota_along(shape, 2)?);
             let ranked = live.select(scores, f64::NEG_INFINITY).build(b)?;
             let leads = &live & of(ranked).eq(b.reduce(Reduction::Max, ranked, &[2], true)?);
@@ -93,7 +93,7 @@ fn roi_align(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let transform =
         node.choice("coordinate_transformation_mode", &["half_pixel", "output_half_pixel"])?;
     let shifted = node.opset >= 16 && transform == "half_pixel";
-    let results = iterate::counted(b, &count, &[], 1, &mut |b, at, _| {
+    let results = iterate::counted(b, &count, &[], &mut |b, at, _| {
         let roi = iterate::element(b, rois, 0, at)?;
         let (mut axes, mut samples) = (Vec::new(), Dim::ONE);
         for (axis, size) in [&height, &width].into_iter().enumerate() {
@@ -141,7 +141,7 @@ fn roi_pool(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let ([_, _, height, width], [count, _]) = (shape_of(b, x)?, shape_of(b, rois)?);
     node.required_ints("pooled_shape")?;
     let (bins, scale) = (node.counts("pooled_shape", 2)?, node.float("spatial_scale", 1.0)?);
-    let results = iterate::counted(b, &count, &[], 1, &mut |b, at, _| {
+    let results = iterate::counted(b, &count, &[], &mut |b, at, _| {
         let roi = iterate::element(b, rois, 0, at)?;
         let source = select(b, roi, 0, 0).and_then(|source| b.cast(source, DType::I64))?;
         let mut peaks = b.gather(x, &[source])?;

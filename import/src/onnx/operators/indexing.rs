@@ -232,7 +232,7 @@ fn top_k(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
 fn sort_rows(b: &mut Builder, rows: Value) -> Result<Value> {
     let (count, width) = (b.size(rows, 0)?, b.size(rows, 1)?);
     let (order, reversed) = (b.iota(&count)?, b.flip(rows, 1)?);
-    let sorted = iterate::counted(b, &width, &[order], 0, &mut |b, at, carried| {
+    let sorted = iterate::counted(b, &width, &[order], &mut |b, at, carried| {
         let column = iterate::element(b, reversed, 1, at)?;
         let keys = b.gather(column, carried)?;
         let step = b.argsort(keys, 0, false)?;

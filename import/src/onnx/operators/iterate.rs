@@ -1,52 +1,48 @@
 //! Native loops that count their passes and stack one tensor from each, as ONNX's loops do.
-//!
-//! A stack is allocated once and written in place. Where the number of passes is not known
-//! beforehand, an outer loop doubles it, so the work stays linear.
 
-use tensorkiln_ir::graph::Condition;
-use tensorkiln_ir::{DType, Dim, Result, TensorType, Value, ensure};
-use tensorkiln_ops::Builder;
+use std::collections::BTreeSet;
+
+use tensorkiln_ir::{DType, Dim, Result, TensorType, Value};
+use tensorkiln_ops::{Builder, Scope};
 
 use super::indexing::{select, zeros};
+use super::stack::Stack;
 use crate::onnx::formula::of;
-use crate::onnx::known;
+use crate::onnx::{known, proto};
 
 /// What one pass yields.
-pub struct Pass {
+pub struct Pass<T = Value> {
     /// Whether to go on, if the body has a say.
     pub again: Option<Value>,
-    pub carried: Vec<Value>,
+    pub carried: Vec<T>,
     pub stacked: Vec<Value>,
 }
 
-impl Pass {
-    pub fn carrying(carried: Vec<Value>) -> Self {
+impl<T> Pass<T> {
+    pub fn carrying(carried: Vec<T>) -> Self {
         Self { again: None, carried, stacked: Vec::new() }
     }
 }
 
-/// Builds a pass from its number and the carried values. It may be called several times.
+/// Builds a pass from its number and the carried values. It is called again if a size varies.
 pub type Step<'a> = &'a mut dyn FnMut(&mut Builder, &Dim, &[Value]) -> Result<Pass>;
+
+/// The sizes that change from pass to pass, each as (carried value, axis).
+pub type Varying = BTreeSet<(usize, usize)>;
 
 /// The slice of `x` that pass `at` reads. A body must have types even if it never runs.
 pub fn element(b: &mut Builder, x: Value, axis: usize, at: &Dim) -> Result<Value> {
     let mut shape = b.shape(x);
-    if b.size(x, axis)? == 0 {
+    if b.size(x, axis)?.is_at_most(0) {
         shape.remove(axis);
         return zeros(b, b.dtype(x), &shape);
     }
     select(b, x, axis, at)
 }
 
-/// Makes `count` passes, and gives the last carried values and then the `stacks` stacks.
-pub fn counted(
-    b: &mut Builder,
-    count: &Dim,
-    initial: &[Value],
-    stacks: usize,
-    step: Step,
-) -> Result<Vec<Value>> {
-    iterate(b, Some(count), None, initial, stacks, step)
+/// Makes `count` passes, and gives the last carried values and then the stacks.
+pub fn counted(b: &mut Builder, count: &Dim, initial: &[Value], step: Step) -> Result<Vec<Value>> {
+    iterate(b, Some(count), None, initial, step)
 }
 
 /// As [`counted`], making passes while `start` and then each `again` holds, up to any `limit`.
@@ -55,179 +51,145 @@ pub fn iterate(
     limit: Option<&Dim>,
     start: Option<Value>,
     initial: &[Value],
-    stacks: usize,
     step: Step,
 ) -> Result<Vec<Value>> {
-    let start = match start {
-        Some(start) => b.reshape(start, &[])?,
-        None => b.scalar(DType::Bool, 1.0)?,
-    };
-    let starts = known::as_size(b, start).is_some_and(|holds| holds == 1);
-    if starts && limit.is_some_and(|limit| *limit == 1) {
-        let Pass { mut carried, stacked, .. } = step(b, &Dim::ZERO, initial)?;
-        for element in stacked {
-            carried.push(b.unsqueeze(element, 0)?);
-        }
-        return Ok(carried);
-    }
-    let mut looping = Loop {
-        limit,
-        step,
-        carried: initial.len(),
-        stops: false,
-        varies: false,
-        types: Vec::new(),
-    };
-    let state = [&[b.scalar(DType::I64, 0.0)?, start], initial].concat();
-    if stacks == 0 {
-        return Ok(looping.run(b, limit, &state, &mut |_, _, _, _| Ok(Vec::new()))?.split_off(2));
-    }
-    // A first attempt, which is thrown away, shows what is stacked and whether the body may stop.
-    let scope = b.begin_body();
-    let attempt = looping.run(b, limit, &state, &mut |_, _, _, _| Ok(Vec::new()));
-    looping.varies = looping.types.iter().flat_map(|ty| &ty.shape).any(|size| scope.owns(size));
-    b.end_body(scope, attempt)?;
-    match limit {
-        _ if looping.varies => looping.appending(b, state),
-        Some(limit) if starts && !looping.stops => looping.in_place(b, state, limit),
-        _ => looping.doubling(b, state),
-    }
+    Ok(Loop { limit, start, stated: &[] }.build(b, initial, &mut Varying::new(), step)?.0)
 }
 
-/// Maps (pass, stores, stacked values) to the next stores.
-type Store<'a> = &'a mut dyn FnMut(&mut Builder, &Dim, &[Value], &[Value]) -> Result<Vec<Value>>;
-
-/// A loop's state is (passes made, whether to go on, carried.., stores..).
-struct Loop<'a> {
-    limit: Option<&'a Dim>,
-    step: Step<'a>,
-    carried: usize,
-    /// Whether the body may end the loop.
-    stops: bool,
-    /// Whether the shape of a stacked value is known only inside the loop.
-    varies: bool,
-    /// The types of the stacked values.
-    types: Vec<TensorType>,
+#[derive(Clone, Copy)]
+pub struct Loop<'a> {
+    pub limit: Option<&'a Dim>,
+    pub start: Option<Value>,
+    /// The types that the file gives the stacked values, if any.
+    pub stated: &'a [proto::ValueInfo],
 }
 
-fn proceeds(b: &mut Builder, state: &[Value], limit: Option<&Dim>) -> Result<Value> {
-    match limit {
-        Some(limit) => (of(state[0]).lt(limit) & state[1]).build(b),
-        None => Ok(state[1]),
-    }
+/// What a body has shown, beside its outputs.
+#[derive(Default)]
+struct Findings {
+    stacks: Vec<Stack>,
+    /// The number of passes, if it is known before the first.
+    count: Option<Dim>,
+}
+
+fn holds(b: &Builder, condition: Value) -> bool {
+    known::as_size(b, condition).is_some_and(|holds| holds == 1)
 }
 
 impl Loop<'_> {
-    /// Makes passes until the body stops or `end` have been made.
-    fn run(
-        &mut self,
-        b: &mut Builder,
-        end: Option<&Dim>,
-        state: &[Value],
-        store: Store,
-    ) -> Result<Vec<Value>> {
-        let first = proceeds(b, state, end)?;
-        b.while_loop(first, state, |b, state| {
-            let last = self.limit.filter(|&limit| *limit != 0).map(|limit| limit - 1);
-            let at = b.define_size(state[0], last)?;
-            let (carried, stores) = state[2..].split_at(self.carried);
-            let pass = (self.step)(b, &at, carried)?;
-            let again = pass.again.filter(|&x| known::as_size(b, x).is_none_or(|holds| holds != 1));
-            self.stops = again.is_some();
-            self.types = pass.stacked.iter().map(|&x| b.ty(x).clone()).collect();
-            let again = match again {
-                Some(again) => b.reshape(again, &[])?,
-                None => b.scalar(DType::Bool, 1.0)?,
-            };
-            let counters = vec![b.add(state[0], 1)?, again];
-            let next = [counters, pass.carried, store(b, &at, stores, &pass.stacked)?].concat();
-            Ok((proceeds(b, &next, end)?, next))
-        })
+    fn starts(&self, b: &Builder) -> bool {
+        self.start.is_none_or(|start| holds(b, start))
     }
 
-    fn with_stacks(
+    pub fn always_runs(&self, b: &Builder) -> bool {
+        self.starts(b) && self.limit.is_none_or(|limit| Dim::ONE.is_at_most(limit))
+    }
+
+    pub fn never_runs(&self, b: &Builder) -> bool {
+        self.limit.is_some_and(|limit| limit.is_at_most(0))
+            || self.start.and_then(|start| known::as_size(b, start)).is_some_and(|holds| holds == 0)
+    }
+
+    /// Whether pass `at` is made, given the verdict of the one before it.
+    fn proceeds(&self, b: &mut Builder, at: Value, again: Option<Value>) -> Result<Value> {
+        let again = match again {
+            Some(again) => b.reshape(again, &[])?,
+            None => b.scalar(DType::Bool, 1.0)?,
+        };
+        self.limit.map_or(Ok(again), |limit| (of(at).lt(limit) & again).build(b))
+    }
+
+    /// Whether there is a first pass.
+    pub fn runs(&self, b: &mut Builder) -> Result<Value> {
+        let zero = b.scalar(DType::I64, 0.0)?;
+        self.proceeds(b, zero, self.start)
+    }
+
+    /// The last carried values and the stacks, and the number of passes if it is known beforehand.
+    /// Sizes that turn out to vary are added to `varying`.
+    pub fn build(
         &self,
         b: &mut Builder,
-        mut state: Vec<Value>,
-        length: &Dim,
-    ) -> Result<Vec<Value>> {
-        for ty in &self.types {
-            state.push(zeros(b, ty.dtype, &[std::slice::from_ref(length), &ty.shape].concat())?);
-        }
-        Ok(state)
-    }
-
-    fn in_place(&mut self, b: &mut Builder, state: Vec<Value>, count: &Dim) -> Result<Vec<Value>> {
-        let mut state = self.with_stacks(b, state, count)?;
-        if *count != 0 {
-            state = self.run(b, Some(count), &state, &mut write)?;
-        }
-        Ok(state.split_off(2))
-    }
-
-    fn doubling(&mut self, b: &mut Builder, state: Vec<Value>) -> Result<Vec<Value>> {
-        let (state, limit, stores) =
-            (self.with_stacks(b, state, &Dim::ZERO)?, self.limit, 2 + self.carried);
-        let first = proceeds(b, &state, limit)?;
-        let mut state = b.while_loop(first, &state, |b, state| {
-            let wanted = (of(state[0]) * 2 + 8).build(b)?;
-            let room = b.define_size(wanted, None)?;
-            let mut state = state.to_vec();
-            for stack in &mut state[stores..] {
-                let grown = b.pad(*stack, 0, &Dim::ZERO, &room, 0.0)?;
-                *stack = b.narrow(grown, 0, 0, &room)?;
+        initial: &[Value],
+        varying: &mut Varying,
+        step: Step,
+    ) -> Result<(Vec<Value>, Option<Dim>)> {
+        if self.starts(b) && self.limit.is_some_and(|limit| *limit == 1) {
+            let Pass { mut carried, stacked, .. } = step(b, &Dim::ZERO, initial)?;
+            for element in stacked {
+                carried.push(b.unsqueeze(element, 0)?);
             }
-            let end = limit.map_or(room.clone(), |limit| limit.minimum(&room));
-            let state = self.run(b, Some(&end), &state, &mut write)?;
-            Ok((proceeds(b, &state, limit)?, state))
-        })?;
-        let count = b.define_size(state[0], None)?;
-        for stack in &mut state[stores..] {
-            *stack = b.narrow(*stack, 0, 0, &count)?;
+            return Ok((carried, Some(Dim::ONE)));
         }
-        Ok(state.split_off(2))
+        let (origin, first) = (b.origin().clone(), self.runs(b)?);
+        let mut state = [&[b.scalar(DType::I64, 0.0)?], initial].concat();
+        let (body, mut types, found) = loop {
+            let (scope, mut found) = (b.begin_body(), Findings::default());
+            let mut types: Vec<TensorType> = state.iter().map(|&x| b.ty(x).clone()).collect();
+            for &(position, axis) in varying.iter() {
+                if let Some(size) = types.get_mut(1 + position).and_then(|t| t.shape.get_mut(axis))
+                {
+                    *size = b.late_symbol(None).into();
+                }
+            }
+            let outputs = self.pass(b, scope, &types, step, &mut found);
+            b.set_origin(origin.clone());
+            let (body, known) = (b.end_body(scope, outputs)?, varying.len());
+            for (position, (ty, next)) in types[1..].iter().zip(&body.types()[2..]).enumerate() {
+                let axes =
+                    (0..ty.rank().min(next.rank())).filter(|&a| ty.shape[a] != next.shape[a]);
+                varying.extend(axes.map(|axis| (position, axis)));
+            }
+            if varying.len() == known {
+                break (body, types, found);
+            }
+        };
+        for (at, stack) in found.stacks.iter().enumerate() {
+            state.extend(stack.initial(b, self.stated.get(at).and_then(proto::ValueInfo::axes))?);
+            types.extend_from_slice(stack.types());
+        }
+        let mut count = Some(Dim::ZERO);
+        if !self.never_runs(b) {
+            let results = b.repeat(first, &state, &mut types, body)?;
+            state =
+                results.ok_or_else(|| b.error("a size that the loop carries does not settle"))?;
+            count = found.count;
+        }
+        let (mut results, mut stores) =
+            (state[1..=initial.len()].to_vec(), &state[1 + initial.len()..]);
+        for stack in &found.stacks {
+            let length = count.clone().map_or_else(|| b.define_size(state[0], None), Ok)?;
+            let own;
+            (own, stores) = stores.split_at(stack.types().len());
+            results.push(stack.finish(b, own, &length)?);
+        }
+        Ok((results, count))
     }
 
-    /// Keeps each stack as its elements so far, and the shape that they have.
-    fn appending(&mut self, b: &mut Builder, mut state: Vec<Value>) -> Result<Vec<Value>> {
-        for ty in &self.types {
-            state.extend([
-                zeros(b, ty.dtype, &[Dim::ZERO])?,
-                zeros(b, DType::I64, &[ty.rank().into()])?,
-            ]);
+    /// Maps (passes made, carried.., stores..) to whether to go on, and then the same.
+    fn pass(
+        &self,
+        b: &mut Builder,
+        scope: Scope,
+        types: &[TensorType],
+        step: Step,
+        found: &mut Findings,
+    ) -> Result<Vec<Value>> {
+        let (state, never_runs) = (b.carried(types)?, self.never_runs(b));
+        let last = self.limit.filter(|_| !never_runs).map(|limit| limit - 1);
+        let at = b.define_size(state[0], last)?;
+        let pass = step(b, &at, &state[1..])?;
+        let again = pass.again.filter(|&again| !holds(b, again));
+        found.count = self.limit.filter(|_| self.starts(b) && again.is_none()).cloned();
+        let count = if never_runs { Some(Dim::ZERO) } else { found.count.clone() };
+        let made = b.add(state[0], 1)?;
+        let mut next = [vec![self.proceeds(b, made, again)?, made], pass.carried].concat();
+        for element in pass.stacked {
+            let stack = Stack::new(b, scope, element, count.as_ref(), self.always_runs(b));
+            let stores = b.carried(stack.types())?;
+            next.extend(if never_runs { stores } else { stack.push(b, &stores, &at, element)? });
+            found.stacks.push(stack);
         }
-        let mut state = self.run(b, self.limit, &state, &mut append)?;
-        let (count, stores) = (b.define_size(state[0], None)?, state.split_off(2 + self.carried));
-        for store in stores.chunks_exact(2) {
-            let shape = [vec![count.clone()], known::sizes(b, store[1])?].concat();
-            state.push(b.reshape(store[0], &shape)?);
-        }
-        Ok(state.split_off(2))
+        Ok(next)
     }
-}
-
-fn write(b: &mut Builder, at: &Dim, stacks: &[Value], elements: &[Value]) -> Result<Vec<Value>> {
-    let one = |(&stack, &element): (&Value, &Value)| {
-        let element = b.coerce(element, &b.shape(stack)[1..])?;
-        let mut starts = vec![Dim::ZERO; b.rank(stack)];
-        starts[0] = at.clone();
-        let element = b.unsqueeze(element, 0)?;
-        b.update_slice(stack, element, &starts)
-    };
-    stacks.iter().zip(elements).map(one).collect()
-}
-
-fn append(b: &mut Builder, at: &Dim, stores: &[Value], elements: &[Value]) -> Result<Vec<Value>> {
-    ensure!(stores.len() == 2 * elements.len(), "a loop's outputs changed in number");
-    let mut next = Vec::new();
-    for (store, &element) in stores.chunks_exact(2).zip(elements) {
-        let shape = b.shape(element);
-        for (before, size) in known::sizes(b, store[1])?.into_iter().zip(&shape) {
-            let same = Condition::Equal(before * at, size * at);
-            b.require(same, "a scan output must have the same shape in every pass")?;
-        }
-        let flat = b.reshape(element, &[Dim::product(&shape)])?;
-        next.extend([b.concat(&[store[0], flat], 0)?, b.sizes(&shape)?]);
-    }
-    Ok(next)
 }

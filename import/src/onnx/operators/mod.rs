@@ -4,14 +4,18 @@
 
 mod activation;
 mod attention;
-mod control;
+mod branch;
+mod carry;
 mod detection;
 mod microsoft;
 mod packing;
 mod recurrent;
+mod repeat;
 mod resize;
 mod sampling;
+mod scan;
 mod signal;
+mod stack;
 mod text;
 
 mod conv;
@@ -33,9 +37,11 @@ mod slicing;
 use std::fmt::Write;
 use std::sync::LazyLock;
 
+pub use carry::Lessons;
 pub use generate::stored_tensor;
 pub use quantize::Quantized;
 use rustc_hash::FxHashMap;
+pub use sequence::{Element, Sequence, Store};
 use tensorkiln_ir::{DType, Result, Value};
 use tensorkiln_ops::Builder;
 
@@ -49,7 +55,7 @@ pub const NEWEST_OPSET: i64 = 29;
 const FAMILIES: &[(&str, &[Operator])] = &[
     ("", activation::OPERATORS),
     ("", attention::OPERATORS),
-    ("", control::OPERATORS),
+    ("", branch::OPERATORS),
     ("", conv::OPERATORS),
     ("", detection::OPERATORS),
     ("", einsum::OPERATORS),
@@ -64,8 +70,10 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("", quantize::OPERATORS),
     ("", recurrent::OPERATORS),
     ("", reduce::OPERATORS),
+    ("", repeat::OPERATORS),
     ("", resize::OPERATORS),
     ("", sampling::OPERATORS),
+    ("", scan::OPERATORS),
     ("", sequence::OPERATORS),
     ("", shape::OPERATORS),
     ("", signal::OPERATORS),

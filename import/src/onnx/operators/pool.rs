@@ -1,7 +1,7 @@
 //! Pools, and the inverse of the max pool.
 
 use tensorkiln_ir::graph::{Reduction, Window};
-use tensorkiln_ir::{DType, Dim, Result, Scalar, Value, ensure};
+use tensorkiln_ir::{Array, DType, Dim, Result, Scalar, Value, ensure};
 use tensorkiln_ops::{Builder, Operand, Sliding};
 
 use super::conv::{auto_pad, sliding, span, stated_sliding};
@@ -35,41 +35,83 @@ struct Pool {
     taps: Vec<Dim>,
     /// With the overhang as further padding.
     axes: Vec<Sliding>,
-    /// For each axis, how far `ceil_mode` lets the last window reach past the stated padding.
+    /// For each axis, how far the last window may reach past the stated padding.
     overhangs: Vec<Dim>,
+    /// For each axis, how many windows there are. The padding may leave room for more.
+    counts: Vec<Dim>,
+}
+
+/// The overhang and the number of windows that span `reach`, along an axis of `size`.
+///
+/// As in ONNX Runtime, a window that is too long by less than its stride is still taken once, and
+/// one that is too long by less than two strides is taken nowhere.
+fn windows_along(size: &Dim, reach: &Dim, axis: &Sliding, rounds_up: bool) -> (Dim, Dim) {
+    let ((before, after), stride) = (&axis.padding, axis.stride);
+    let spare = size + before + after - reach;
+    let mut overhang = Dim::ZERO;
+    if rounds_up {
+        // Enough to round the count up, but not to fit a window that starts in padding.
+        overhang = (reach - 1 - after).minimum(stride - 1).maximum(0);
+    }
+    let mut count = (&spare + &overhang).floor_div(stride) + 1;
+    // The most that a window can be too long by, on an axis that has an element.
+    let most = size - &spare - 1;
+    if stride > 1 && !most.is_at_most(0) && !spare.is_non_negative() {
+        overhang = overhang.maximum(most.minimum(stride - 1));
+        count = match most.is_at_most(stride - 1) {
+            true => count.maximum(1),
+            false => count.maximum((&spare + stride).minimum(1).maximum(0)),
+        };
+    }
+    // No more than the last window needs, where that is known.
+    if let Some(needed) = ((&count - 1) * stride - spare).as_const() {
+        overhang = overhang.minimum(needed.max(0));
+    }
+    (overhang, count)
 }
 
 impl Pool {
     fn of(b: &Builder, node: &Node, x: Value) -> Result<Self> {
         let taps = kernel_shape(node)?;
-        let (mut axes, mut overhangs) = (sliding(b, node, x, &taps)?, vec![Dim::ZERO; taps.len()]);
-        if node.flag("ceil_mode", false)? && auto_pad(node)? == "NOTSET" {
-            for (at, (axis, size)) in axes.iter_mut().zip(spatial_shape(b, x)?).enumerate() {
-                let (reach, (before, after)) = (span(&taps[at], axis), &axis.padding);
-                // Enough to round the count up, but not to fit a window that starts in padding.
-                let most = (&reach - 1 - after).minimum(axis.stride - 1).maximum(0);
-                let unused = (size + before + after + &most - reach).modulo(axis.stride);
-                overhangs[at] =
-                    if unused.as_const().is_some() { (most - unused).maximum(0) } else { most };
-                axis.padding.1 = after + &overhangs[at];
-            }
+        let (axes, is_same) = (sliding(b, node, x, &taps)?, auto_pad(node)?.starts_with("SAME"));
+        let rounds_up = node.flag("ceil_mode", false)?;
+        let mut pool = Self { taps, axes, overhangs: Vec::new(), counts: Vec::new() };
+        for ((axis, taps), size) in pool.axes.iter_mut().zip(&pool.taps).zip(spatial_shape(b, x)?) {
+            let (overhang, count) = match is_same {
+                true => (Dim::ZERO, size.ceil_div(axis.stride)),
+                false => windows_along(&size, &span(taps, axis), axis, rounds_up),
+            };
+            axis.padding.1 = &axis.padding.1 + &overhang;
+            pool.overhangs.push(overhang);
+            pool.counts.push(count);
         }
-        Ok(Self { taps, axes, overhangs })
+        Ok(pool)
     }
 
     fn reduce(&self, b: &mut Builder, reduction: Reduction, x: Value) -> Result<Value> {
-        b.pool(reduction, x, &self.taps, &self.axes)
+        let identity = b.constant(Array::scalar(reduction.identity(b.dtype(x))))?;
+        let windows = self.windows(b, x, identity.into())?;
+        b.reduce(reduction, windows, &self.tap_axes(), false)
     }
 
     /// `[batch, channel, position, tap, position, tap..]`.
     fn windows(&self, b: &mut Builder, mut x: Value, fill: Operand) -> Result<Value> {
-        for (at, (axis, taps)) in self.axes.iter().zip(&self.taps).enumerate() {
-            x = b.pad(x, 2 + 2 * at, &axis.padding.0, &axis.padding.1, fill)?;
-            let window =
-                Window { taps: taps.clone(), stride: axis.stride, dilation: axis.dilation };
-            x = b.windows(x, 2 + 2 * at, window)?;
+        for (at, axis) in (2..).zip(&self.axes) {
+            x = b.pad(x, at, &axis.padding.0, &axis.padding.1, fill)?;
         }
-        Ok(x)
+        (0..self.axes.len()).try_fold(x, |x, at| self.slide(b, x, 2 + 2 * at, at))
+    }
+
+    /// The windows of spatial axis `at`, which is `axis` of the `padded` tensor.
+    fn slide(&self, b: &mut Builder, padded: Value, axis: usize, at: usize) -> Result<Value> {
+        let Sliding { stride, dilation, .. } = self.axes[at];
+        let windows =
+            b.windows(padded, axis, Window { taps: self.taps[at].clone(), stride, dilation })?;
+        b.narrow(windows, axis, 0, &self.counts[at])
+    }
+
+    fn tap_axes(&self) -> Vec<usize> {
+        (0..self.taps.len()).map(|at| 3 + 2 * at).collect()
     }
 }
 
@@ -77,17 +119,17 @@ pub(super) fn average(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let (pool, counts_padding) = (Pool::of(b, node, x)?, node.flag("count_include_pad", false)?);
     let (dtype, mut counts) = (b.dtype(x), b.scalar(b.dtype(x), 1.0)?);
     for (at, size) in spatial_shape(b, x)?.into_iter().enumerate() {
-        let (mut axis, taps) = (pool.axes[at].clone(), &pool.taps[at..=at]);
-        let mut size = size;
+        let (mut axis, mut size) = (pool.axes[at].clone(), size);
         if counts_padding {
             size = size + &axis.padding.0 + &axis.padding.1 - &pool.overhangs[at];
             axis.padding = (Dim::ZERO, pool.overhangs[at].clone());
         }
         let along = if axis.padding == (Dim::ZERO, Dim::ZERO) {
-            b.size_value(&taps[0], dtype)?
+            b.size_value(&pool.taps[at], dtype)?
         } else {
             let ones = b.full(Scalar::from_i64(dtype, 1), &[size])?;
-            let along = b.pool(Reduction::Sum, ones, taps, &[axis])?;
+            let padded = b.pad(ones, 0, &axis.padding.0, &axis.padding.1, 0.0)?;
+            let along = pool.slide(b, padded, 0, at).and_then(|all| b.sum(all, &[1], false))?;
             b.along_axis(along, at, pool.taps.len())?
         };
         counts = b.mul(counts, along)?;
@@ -116,7 +158,7 @@ fn max(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
     if !node.wants(1) {
         return Ok(vec![peaks]);
     }
-    let tap_axes: Vec<usize> = (0..pool.taps.len()).map(|at| 3 + 2 * at).collect();
+    let tap_axes = pool.tap_axes();
     let positions = b.iota(&Dim::product(&shape)).and_then(|flat| b.reshape(flat, &shape))?;
     let positions = pool.windows(b, positions, i64::MAX.into())?;
     let windows = pool.windows(b, x, f64::NEG_INFINITY.into())?;

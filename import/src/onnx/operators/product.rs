@@ -76,7 +76,7 @@ fn determinant(b: &mut Builder, x: Value) -> Result<Value> {
         return b.reshape(one, &shape[..down]);
     }
     let rows = of(b.iota(&shape[down]).and_then(|rows| b.unsqueeze(rows, 1))?);
-    let results = iterate::counted(b, &shape[down], &[x, one], 0, &mut |b, at, carried| {
+    let results = iterate::counted(b, &shape[down], &[x, one], &mut |b, at, carried| {
         let column = b.narrow(carried[0], across, at, 1)?;
         let sizes = rows.ge(at).select(of(column).abs(), -1.0).build(b)?;
         let best = of(b.argmax(sizes, down, true)?);

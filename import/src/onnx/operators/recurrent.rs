@@ -184,7 +184,7 @@ impl Cell<'_> {
         lengths: Option<Value>,
     ) -> Result<Vec<Value>> {
         let stacks = usize::from(self.node.wants(0));
-        iterate::counted(b, &b.size(inputs, 0)?, initial, stacks, &mut |b, at, state| {
+        iterate::counted(b, &b.size(inputs, 0)?, initial, &mut |b, at, state| {
             let input = iterate::element(b, inputs, 0, at)?;
             let next = self.step(b, input, state)?;
             let running =

@@ -82,7 +82,7 @@ fn log_cum_sum_exp(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
     let mut shape = b.shape(x);
     shape.remove(axis);
     let initial = [b.full(Scalar::lowest(b.dtype(x)), &shape)?, zeros(b, b.dtype(x), &shape)?];
-    let results = iterate::counted(b, &b.size(x, axis)?, &initial, 1, &mut |b, at, carried| {
+    let results = iterate::counted(b, &b.size(x, axis)?, &initial, &mut |b, at, carried| {
         let (next, peak, rest) =
             (of(iterate::element(b, x, axis, at)?), of(carried[0]), of(carried[1]));
         // `rest` leaves out the peak's own 1, which would round small terms away.

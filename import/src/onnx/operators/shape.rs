@@ -3,10 +3,11 @@
 use tensorkiln_ir::{DType, Dim, Op, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
-use super::{Operator, one};
+use super::{Operator, nested, one};
+use crate::onnx::convert::Converter;
 use crate::onnx::formula::of;
 use crate::onnx::known;
-use crate::onnx::node::{Node, distinct_axes, missing, shape_of};
+use crate::onnx::node::{Item, Node, distinct_axes, missing, shape_of};
 
 const KNOWN_AXES: &str = "`axes` must be known at load";
 
@@ -19,7 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Shape", shape),
     one("Size", |b, n| b.size_value(&b.ty(n.input(0)?).count(), DType::I64)),
     one("SpaceToDepth", space_to_depth),
-    one("Squeeze", squeeze).note("`axes` must be known at load; without it, so must every size"),
+    nested("Squeeze", squeeze).note(KNOWN_AXES),
     one("Tile", |b, n| {
         known::sizes(b, n.input(1)?).and_then(|counts| b.tile(n.input(0)?, &counts))
     }),
@@ -94,20 +95,23 @@ fn shape(b: &mut Builder, node: &Node) -> Result<Value> {
     b.sizes(&shape[start..end.max(start)])
 }
 
-fn squeeze(b: &mut Builder, node: &Node) -> Result<Value> {
+fn squeeze(converter: &mut Converter, b: &mut Builder, node: &Node) -> Result<Vec<Item>> {
     let x = node.input(0)?;
     let shape = b.shape(x);
     let mut axes = match node.known_list(b, "axes", 1)?.filter(|axes| !axes.is_empty()) {
         Some(axes) => distinct_axes(&axes, shape.len())?,
         None => {
-            if let Some(size) = shape.iter().find(|s| **s != 1 && !s.differs_from(&Dim::ONE)) {
-                return Err(known::needs_size(b, "the rank of a Squeeze without axes", size));
+            let mut ones = Vec::new();
+            for (axis, size) in shape.iter().enumerate() {
+                let is_one = of(size).eq(1).build(b).and_then(|is_one| known::truth(b, is_one))?;
+                let why = || known::needs_size(b, "the rank of a Squeeze without axes", size);
+                ones.extend(converter.forks.decide(&is_one, why)?.then_some(axis));
             }
-            (0..shape.len()).filter(|&axis| shape[axis] == 1).collect()
+            ones
         }
     };
     axes.sort_unstable();
-    axes.into_iter().rev().try_fold(x, |x, axis| b.squeeze(x, axis))
+    Ok(vec![Item::Tensor(axes.into_iter().rev().try_fold(x, |x, axis| b.squeeze(x, axis))?)])
 }
 
 fn unsqueeze(b: &mut Builder, node: &Node) -> Result<Value> {

@@ -25,7 +25,8 @@ fn a_branch_on_a_known_size_leaves_its_dead_side_untyped() {
         assert_eq!(graph.shape(graph.outputs[0].value).len(), rank);
         assert!(graph.nodes().iter().all(|node| !matches!(node.op, Op::If { .. })));
     }
-    assert_says(refusal(15, SQUEEZE_IF_ONE), &["If \"y\"", "size \"batch\"", "bind"]);
+    check(15, SQUEEZE_IF_ONE, &["f32[3,2] 1"], &["f32[3,2] 1"]);
+    check_fault(15, SQUEEZE_IF_ONE, &["f32[1,2] 1"], &["If \"y\"", "size \"batch\"", "bind"]);
 }
 
 #[test]
@@ -65,6 +66,67 @@ fn a_loop_stacks_as_many_passes_as_it_makes() {
     check(13, text, &["i64[] 3", "bool[] 1", "i64[] 50"], &["i64[] 3", "i64[3] 0 1 3"]);
     check(13, text, &["i64[] 3", "bool[] 0", "i64[] 50"], &["i64[] 0", "i64[0]"]);
     check(13, text, &["i64[] -1", "bool[] 1", "i64[] 50"], &["i64[] 0", "i64[0]"]);
+}
+
+#[test]
+fn a_body_may_stop_a_loop_that_has_no_condition() {
+    let text = |count| {
+        format!(
+            "input x f32[]
+            const ten i64[] 10
+            const one f32[] 1
+            last all = Loop({count}, , x) body=@pass
+            output last all
+            graph pass
+            input i
+            input going
+            input own
+            less = Sub(own, one)
+            again = Greater(less, one)
+            output again less less"
+        )
+    };
+    for count in ["ten", ""] {
+        check(18, &text(count), &["f32[] 4"], &["f32[] 1", "f32[3] 3 2 1"]);
+    }
+}
+
+/// Each level grows what it carries, appends to a list and stacks, and so is converted again.
+#[test]
+fn nested_loops_are_not_converted_exponentially_often() {
+    let depth = 24;
+    let level = |level: usize| {
+        let inner = match level {
+            0 => "y0 = Neg(x0)".to_owned(),
+            _ => format!(
+                "none{level} = SequenceEmpty()
+                z{level} l{level} s{level} = Loop(count, , x{level}, none{level}) body=@pass{}
+                y{level} = ConcatFromSequence(l{level}) axis=0",
+                level - 1
+            ),
+        };
+        format!(
+            "graph pass{level}
+            input i{level}
+            input going{level}
+            input x{level}
+            input list{level}
+            {inner}
+            longer{level} = Concat(x{level}, y{level}) axis=0
+            more{level} = SequenceInsert(list{level}, y{level})
+            output going{level} longer{level} more{level} y{level}\n"
+        )
+    };
+    let head = format!(
+        "input x f32[1]
+        input count i64[]
+        none = SequenceEmpty()
+        y list all = Loop(count, , x, none) body=@pass{depth}
+        output y\n"
+    );
+    let graph = load(18, &(head + &(0..=depth).map(level).collect::<String>()));
+    let inputs = arrays(&["f32[1] 2", "i64[] 1"]);
+    assert_same(&interpret(&graph, &inputs).unwrap(), &arrays(&["f32[2] 2 -2"]));
 }
 
 #[test]
@@ -120,7 +182,8 @@ fn a_sequence_of_known_length_is_lowered_away() {
         other = Neg(own)
         output other";
     check(17, text, &["f32[3,1] 1 2 3"], &["f32[4] -1 -2 -3 3"]);
-    assert_says(refusal(17, &text.replace("[3,n]", "[rows,n]")), &["sequence", "size \"rows\""]);
+    let graph = load(17, text);
+    assert!(graph.nodes().iter().all(|node| node.op.bodies().is_empty()));
     assert_says(refusal(17, &text.replace("output y", "output rows")), &["\"rows\"", "sequence"]);
 }
 

@@ -1,12 +1,15 @@
 //! Tests of the ONNX importer. Results are checked in the interpreter and as compiled code.
 
 mod control;
+mod empty;
 mod external;
 mod field;
 mod folding;
 mod loading;
 mod operators;
+mod ranks;
 mod refusals;
+mod sequences;
 mod text;
 
 use prost::Message;
@@ -74,6 +77,14 @@ fn check_model(stored: &proto::Model, inputs: &[Array], want: &[Array]) {
 #[track_caller]
 fn check(opset: i64, text: &str, inputs: &[&str], want: &[&str]) {
     check_model(&model(opset, text), &arrays(inputs), &arrays(want));
+}
+
+/// The fault of a call, in the interpreter and as compiled code, must have all `parts`.
+#[track_caller]
+fn check_fault(opset: i64, text: &str, inputs: &[&str], parts: &[&str]) {
+    let (graph, inputs) = (load(opset, text), arrays(inputs));
+    assert_says(interpret(&graph, &inputs).unwrap_err(), parts);
+    assert_says(compiled(&graph, &inputs).unwrap_err(), parts);
 }
 
 #[track_caller]

@@ -37,7 +37,7 @@ pub fn tensor(name: &str, array: &Array) -> proto::Tensor {
     proto::Tensor::decode(&bytes[..]).unwrap()
 }
 
-fn value_info(name: &str, ty: Option<&str>) -> proto::ValueInfo {
+pub fn value_info(name: &str, ty: Option<&str>) -> proto::ValueInfo {
     let axis = |size: &&str| match size.parse() {
         Ok(size) => proto::Axis { size: Some(size), ..Default::default() },
         Err(_) => proto::Axis { size: None, name: (*size).into() },

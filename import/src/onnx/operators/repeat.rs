@@ -1,0 +1,183 @@
+//! `Loop`.
+
+use rustc_hash::FxHashMap;
+use tensorkiln_ir::graph::Condition;
+use tensorkiln_ir::limits::{MAX_SEQUENCE, MAX_TENSOR_BYTES};
+use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
+use tensorkiln_ops::Builder;
+
+use super::carry::{Lesson, carry, learning};
+use super::indexing::zeros;
+use super::iterate::{Loop, Pass};
+use super::stack::stated_size;
+use super::{Operator, nested};
+use crate::onnx::convert::Converter;
+use crate::onnx::formula::of;
+use crate::onnx::node::{Item, Node, items, tensors};
+use crate::onnx::{known, order, proto, tensor};
+
+pub(super) const OPERATORS: &[Operator] =
+    &[nested("Loop", repeat).note("The body's condition counts even if the node has none")];
+
+/// A loop that carries a sequence is unrolled up to this many passes, which keeps its sizes known.
+const UNROLLED_PASSES: usize = 16;
+
+struct Repeat<'a, 'm> {
+    stored: &'m proto::Node,
+    body: &'m proto::Graph,
+    looping: Loop<'a>,
+    initial: &'a [Item],
+}
+
+fn repeat<'m>(
+    converter: &mut Converter<'m>,
+    b: &mut Builder,
+    node: &Node<'m>,
+) -> Result<Vec<Item>> {
+    let (body, start) = (node.graph("body")?, node.optional(1)?);
+    let initial = node.items.get(2..).unwrap_or_default();
+    let Some(stated) = body.outputs.get(1 + initial.len()..) else {
+        bail!("the body yields fewer values than the loop carries");
+    };
+    // Exporters write the greatest integer for a loop that only its condition ends.
+    let limit = match node.optional(0)?.map(|count| (count, known::as_size(b, count))) {
+        Some((_, Some(count))) => Some(count.maximum(0)),
+        Some((count, None)) => Some(
+            of(count).clamp(0, MAX_TENSOR_BYTES).build(b).and_then(|n| b.define_size(n, None))?,
+        ),
+        None => None,
+    };
+    let limit = limit.filter(|limit| limit.as_const().is_none_or(|limit| limit < MAX_TENSOR_BYTES));
+    let looping = Loop { limit: limit.as_ref(), start, stated };
+    let repeat = Repeat { stored: node.stored, body, looping, initial };
+
+    // Only an outermost loop is unrolled, or the work would multiply with the depth.
+    let count = limit.as_ref().map_or(Some(MAX_SEQUENCE), Dim::as_usize);
+    let count = count.filter(|_| converter.passes.is_empty() && looping.always_runs(b));
+    let unroll = |converter: &mut Converter<'m>, b: &mut Builder| match b
+        .attempt(|b| repeat.unrolled(converter, b))
+    {
+        Err(error) if !converter.is_final(&error) => None,
+        results => Some(results),
+    };
+    if matches!(count, Some(..=UNROLLED_PASSES))
+        && tensors(initial).is_err()
+        && let Some(results) = unroll(converter, b)
+    {
+        return results;
+    }
+    match learning(converter, b, body, |converter, b, lesson| repeat.native(converter, b, lesson)) {
+        // Unrolled, what it carries may change its rank or its kind.
+        Err(error) if matches!(count, Some(..=MAX_SEQUENCE)) && !converter.is_final(&error) => {
+            unroll(converter, b).unwrap_or(Err(error))
+        }
+        results => results,
+    }
+}
+
+fn empty_axes(b: &Builder, item: &Item) -> Vec<usize> {
+    let shape = item.tensor().map(|x| b.shape(x)).unwrap_or_default();
+    (0..shape.len()).filter(|&axis| shape[axis].is_at_most(0)).collect()
+}
+
+/// `item` with a late size for each empty axis, so that what does not fit it fails only if it runs.
+fn hiding_empty_axes(b: &mut Builder, item: Item) -> Result<Item> {
+    empty_axes(b, &item).into_iter().try_fold(item, |item, axis| {
+        known::with_late_size(b, item.tensor()?, axis).map(Item::Tensor)
+    })
+}
+
+impl<'m> Repeat<'_, 'm> {
+    fn pass(
+        &self,
+        converter: &mut Converter<'m>,
+        b: &mut Builder,
+        at: &Dim,
+        carried: Vec<Item>,
+    ) -> Result<Pass<Item>> {
+        let mut counters = [b.size_value(at, DType::I64)?, b.scalar(DType::Bool, 1.0)?];
+        // ONNX Runtime gives these two an axis if the body declares one.
+        for (counter, declared) in counters.iter_mut().zip(&self.body.inputs) {
+            *counter = b.with_rank(*counter, declared.axes().map_or(0, <[_]>::len).min(1))?;
+        }
+        let mut carried = converter.pass(b, self.body, at, [items(counters), carried].concat())?;
+        let stacked = tensors(&carried.split_off(1 + self.initial.len()))?;
+        Ok(Pass { again: Some(carried.remove(0).tensor()?), carried, stacked })
+    }
+
+    fn native(
+        &self,
+        converter: &mut Converter<'m>,
+        b: &mut Builder,
+        lesson: &mut Lesson,
+    ) -> Result<Vec<Item>> {
+        let read = order::reads(self.stored).into_iter();
+        let read = read.filter_map(|name| Some((name, converter.item(name).ok()?)));
+        let empty: Vec<_> = read.filter(|(_, item)| !empty_axes(b, item).is_empty()).collect();
+        let hides = lesson.hides_empty_axes;
+        let mut step = |converter: &mut Converter<'m>,
+                        b: &mut Builder,
+                        at: &Dim,
+                        mut carried: Vec<Item>| {
+            let mut names = FxHashMap::default();
+            if hides {
+                for (name, item) in &empty {
+                    names.insert(*name, hiding_empty_axes(b, item.clone())?);
+                }
+                carried =
+                    carried.into_iter().map(|x| hiding_empty_axes(b, x)).collect::<Result<_>>()?;
+            }
+            converter.with_names(names, |converter| self.pass(converter, b, at, carried))
+        };
+        match carry(converter, b, lesson, self.looping, self.initial, &mut step) {
+            Err(error) if !converter.is_final(&error) && !self.looping.always_runs(b) => {
+                if converter.misfit && !hides && !empty.is_empty() {
+                    lesson.hides_empty_axes = true;
+                    self.native(converter, b, lesson)
+                } else if converter.misfit || self.looping.never_runs(b) {
+                    self.without_passes(b, error)
+                } else {
+                    Err(error)
+                }
+            }
+            results => results,
+        }
+    }
+
+    /// The results of no pass, and the fault `error` if there is one.
+    fn without_passes(&self, b: &mut Builder, error: Error) -> Result<Vec<Item>> {
+        let mut stacks = Vec::new();
+        for stated in self.looping.stated {
+            let dtype = stated.tensor().and_then(|ty| tensor::dtype(ty.element.into()).ok());
+            let axes = stated.axes().or(self.looping.never_runs(b).then_some(&[]));
+            let Some((dtype, axes)) = dtype.zip(axes) else { return Err(error) };
+            let shape: Vec<Dim> =
+                [Dim::ZERO].into_iter().chain(axes.iter().map(stated_size)).collect();
+            stacks.push(zeros(b, dtype, &shape)?);
+        }
+        let runs = self.looping.runs(b).and_then(|runs| known::truth(b, runs))?;
+        b.require(Condition::Equal(runs, Dim::ZERO), error)?;
+        Ok([self.initial, &items(stacks)].concat())
+    }
+
+    fn unrolled(&self, converter: &mut Converter<'m>, b: &mut Builder) -> Result<Vec<Item>> {
+        let mut carried = self.initial.to_vec();
+        let mut columns: Vec<Vec<Value>> = vec![Vec::new(); self.looping.stated.len()];
+        let count = self.looping.limit.and_then(Dim::as_usize).unwrap_or(usize::MAX);
+        for at in 0..count {
+            ensure!(at < MAX_SEQUENCE, "the loop is too long to unroll");
+            let pass = self.pass(converter, b, &at.into(), carried)?;
+            carried = pass.carried;
+            columns.iter_mut().zip(pass.stacked).for_each(|(column, x)| column.push(x));
+            match pass.again.and_then(|again| known::as_size(b, again)?.as_const()) {
+                Some(0) => break,
+                None if at + 1 < count => bail!("the number of passes is not known"),
+                _ => {}
+            }
+        }
+        for column in columns {
+            carried.push(Item::Tensor(b.stack(&column, 0)?));
+        }
+        Ok(carried)
+    }
+}
