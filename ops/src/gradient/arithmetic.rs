@@ -101,10 +101,14 @@ impl Builder {
                 };
             }
             (Binary::Pow, 0) => {
+                // At an exponent of 0, `a^-1` may be infinite. There the slope is `b * a^b / a`.
                 let (lower, flat) = (self.sub(b, 1.0)?, self.eq(b, 0.0)?);
-                let exponent = self.select(flat, 0.0, lower)?;
-                let power = self.pow(a, exponent)?;
-                self.mul(b, power)?
+                let exponent = self.select(flat, b, lower)?;
+                let (power, magnitude) = (self.pow(a, exponent)?, self.abs(a)?);
+                let (slope, invertible) = (self.mul(b, power)?, self.gt(magnitude, 0.0)?);
+                let divides = self.and(flat, invertible)?;
+                let divisor = self.select(divides, a, 1.0)?;
+                self.div(slope, divisor)?
             }
             (Binary::Pow, _) => {
                 let flat = self.eq(a, 0.0)?;

@@ -22,10 +22,8 @@ impl Builder {
         match reduction {
             Reduction::Sum => self.broadcast_to(g, &self.shape(x)),
             Reduction::Product => {
-                let (zeros, factors) = self.split_zeros(x)?;
-                let all_zeros = self.sum(zeros, axes, true)?;
-                let product = self.reduce(reduction, factors, axes, true)?;
-                self.times_other_factors(g, [zeros, factors], [all_zeros, product])
+                let others = self.product_of_others(x, axes)?;
+                self.mul(g, others)
             }
             Reduction::Min | Reduction::Max => {
                 let y = self.reshape(y, &kept)?;
@@ -47,17 +45,42 @@ impl Builder {
         self.mul(hits, each)
     }
 
-    /// 1 where `x` is 0, and `x` with 1 in those places.
-    fn split_zeros(&mut self, x: Value) -> Result<(Value, Value)> {
-        let zero = self.eq(x, 0.0)?;
-        Ok((self.cast(zero, self.dtype(x))?, self.select(zero, 1.0, x)?))
+    /// For each element, the product of those before it and those after it along `axes`.
+    fn product_of_others(&mut self, x: Value, axes: &[usize]) -> Result<Value> {
+        let kept = (0..self.rank(x)).filter(|axis| !axes.contains(axis));
+        let order: Vec<usize> = kept.chain(axes.iter().copied()).collect();
+        let (moved, last) = (self.permute(x, &order)?, order.len() - axes.len());
+        let shape = self.shape(moved);
+        let rows =
+            self.reshape(moved, &[&shape[..last], &[Dim::product(&shape[last..])]].concat())?;
+        let before = self.scan(Reduction::Product, rows, last, true, false)?;
+        let after = self.scan(Reduction::Product, rows, last, true, true)?;
+        let (others, mut back) = (self.mul(before, after)?, order.clone());
+        order.iter().enumerate().for_each(|(to, &from)| back[from] = to);
+        let others = self.reshape(others, &shape)?;
+        self.permute(others, &back)
     }
 
-    /// `g` times all factors but one. Each pair counts zeros, and multiplies the other factors.
-    fn times_other_factors(&mut self, g: Value, own: [Value; 2], all: [Value; 2]) -> Result<Value> {
-        let (no_other_zero, others) = (self.eq(all[0], own[0])?, self.div(all[1], own[1])?);
-        let others = self.select(no_other_zero, others, 0.0)?;
-        self.mul(g, others)
+    /// 1 where `x` is 0; `x` with 1 in those places; and `x` with 0 in all others.
+    fn split_zeros(&mut self, x: Value) -> Result<[Value; 3]> {
+        let zero = self.eq(x, 0.0)?;
+        Ok([
+            self.cast(zero, self.dtype(x))?,
+            self.select(zero, 1.0, x)?,
+            self.select(zero, x, 0.0)?,
+        ])
+    }
+
+    /// The product of all factors but one, from the parts of [`Builder::split_zeros`] of that one,
+    /// and the sum, the product and the sum of those of all.
+    fn other_factors(&mut self, own: [Value; 3], all: [Value; 3]) -> Result<Value> {
+        let (zeros, rest) = (self.sub(all[0], own[0])?, self.div(all[1], own[1])?);
+        // A single other zero stays a factor, since the result has a slope along it.
+        let (none, one, single) =
+            (self.eq(zeros, 0.0)?, self.eq(zeros, 1.0)?, self.sub(all[2], own[2])?);
+        let factor = self.select(one, single, 0.0)?;
+        let with_zeros = self.mul(rest, factor)?;
+        self.select(none, rest, with_zeros)
     }
 
     pub(super) fn scan_gradient(
@@ -72,17 +95,21 @@ impl Builder {
         match reduction {
             Reduction::Sum => later_sum(self, g),
             Reduction::Product => {
-                // Only a row's first zero has a gradient that dividing by the element misses.
-                let (zeros, factors) = self.split_zeros(x)?;
-                let so_far = self.cumsum(zeros, last)?;
-                let ranks = self.mul(so_far, zeros)?;
-                let first_zero = self.eq(ranks, 1.0)?;
-                let without = self.select(first_zero, 1.0, x)?;
-                let without = self.scan(reduction, without, last, false, false)?;
-                let (plain, special) = (self.mul(g, y)?, self.mul(g, without)?);
-                let (plain, special) = (later_sum(self, plain)?, later_sum(self, special)?);
-                let plain = self.div(plain, factors)?;
-                self.select(first_zero, special, plain)
+                // Dividing by the element misses a row's first zero, which has a gradient, and its
+                // second, whose gradient has a slope. Each is left out of a scan of its own.
+                let [zeros, factors, _] = self.split_zeros(x)?;
+                let (so_far, weighted) = (self.cumsum(zeros, last)?, self.mul(g, y)?);
+                let (ranks, sums) = (self.mul(so_far, zeros)?, later_sum(self, weighted)?);
+                let mut gradient = self.div(sums, factors)?;
+                for rank in [1.0, 2.0] {
+                    let is_this = self.eq(ranks, rank)?;
+                    let without = self.select(is_this, 1.0, x)?;
+                    let without = self.scan(reduction, without, last, false, false)?;
+                    let weighted = self.mul(g, without)?;
+                    let sums = later_sum(self, weighted)?;
+                    gradient = self.select(is_this, sums, gradient)?;
+                }
+                Ok(gradient)
             }
             Reduction::Min | Reduction::Max => {
                 let (records, positions) = (self.eq(x, y)?, self.iota_along(&self.shape(x), last)?);
@@ -110,10 +137,16 @@ impl Builder {
             Some(Reduction::Sum) => Ok(g),
             Some(Reduction::Product) => {
                 let parts = [self.split_zeros(data)?, self.split_zeros(updates)?];
-                let zeros = self.scatter(parts[0].0, indices, parts[1].0, Some(Reduction::Sum))?;
-                let product = self.scatter(parts[0].1, indices, parts[1].1, reduction)?;
-                let all = [seen(self, zeros)?, seen(self, product)?];
-                self.times_other_factors(g, parts[at].into(), all)
+                let mut all = parts[0];
+                for (part, how) in
+                    [Reduction::Sum, Reduction::Product, Reduction::Sum].into_iter().enumerate()
+                {
+                    let combined =
+                        self.scatter(parts[0][part], indices, parts[1][part], Some(how))?;
+                    all[part] = seen(self, combined)?;
+                }
+                let others = self.other_factors(parts[at], all)?;
+                self.mul(g, others)
             }
             Some(Reduction::Min | Reduction::Max) => {
                 let at_updates = self.gather(y, indices)?;
