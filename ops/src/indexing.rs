@@ -102,21 +102,6 @@ impl Builder {
         self.scatter(data, &coordinates, updates, reduction)
     }
 
-    /// The row-major `i64` positions of the elements that are not 0. Their count is a late size.
-    pub fn compact(&mut self, mask: Value) -> Result<Value> {
-        let size = self.ty(mask).count();
-        let mask = self.reshape(mask, std::slice::from_ref(&size))?;
-        let mask = self.cast(mask, DType::Bool)?;
-        let ones = self.cast(mask, DType::I64)?;
-        let (ranks, count) = (self.cumsum(ones, 0)?, self.sum(ones, &[0], false)?);
-        // Ranks start at 1, which leaves slot 0 to take every element that is dropped.
-        let (slots, positions) = (self.mul(ranks, ones)?, self.iota(&size)?);
-        let empty = self.full(Scalar::from_i64(DType::I64, 0), &[&size + 1])?;
-        let packed = self.scatter(empty, &[slots], positions, None)?;
-        let size = self.define_size(count, Some(size))?;
-        self.push(Op::Slice { axis: 0, start: Dim::ONE, step: 1, size }, &[packed])
-    }
-
     /// The coordinates of the elements that are not 0, as `i64[rank, count]`.
     pub fn nonzero(&mut self, x: Value) -> Result<Value> {
         let (shape, positions) = (self.shape(x), self.compact(x)?);

@@ -5,7 +5,9 @@
 
 mod activation;
 mod builder;
+mod compact;
 mod control;
+mod conv_transpose;
 mod elementwise;
 mod fold;
 mod gradient;

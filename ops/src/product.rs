@@ -24,14 +24,14 @@ impl Default for Sliding {
 }
 
 impl Sliding {
-    fn window(&self, taps: &Dim) -> Window {
+    pub(crate) fn window(&self, taps: &Dim) -> Window {
         Window { taps: taps.clone(), stride: self.stride, dilation: self.dilation }
     }
 }
 
 impl Builder {
     /// `product` summed in the operands' own type, or in `f32` and rounded for 16-bit floats.
-    fn accumulate(
+    pub(crate) fn accumulate(
         &mut self,
         [a, b]: [Value; 2],
         product: impl FnOnce(&mut Self, DType) -> Result<Value>,
@@ -79,7 +79,7 @@ impl Builder {
         self.reshape(product, &[&batch, m, columns].concat())
     }
 
-    fn require_spatial(&self, x: Value, axes: usize) -> Result<()> {
+    pub(crate) fn require_spatial(&self, x: Value, axes: usize) -> Result<()> {
         if self.rank(x) == axes + 2 {
             return Ok(());
         }
@@ -133,96 +133,6 @@ impl Builder {
             conv.windows.push(window);
         }
         self.push(Op::Conv(conv), &[x, filter])
-    }
-
-    /// The transpose of [`Builder::conv`], with `filter` as `[input, output / groups, taps..]`.
-    ///
-    /// An axis of `size` becomes `(size - 1) * stride + span`, less its padding. So output
-    /// padding is written as less padding after, which may be negative.
-    pub fn conv_transpose(
-        &mut self,
-        x: Value,
-        filter: Value,
-        axes: &[Sliding],
-        groups: usize,
-    ) -> Result<Value> {
-        self.accumulate([x, filter], |b, accumulator| {
-            b.conv_transpose_as(x, filter, axes, groups, accumulator)
-        })
-    }
-
-    /// As [`Builder::conv_transpose`], summed as `accumulator`. It multiplies no inserted zeros.
-    ///
-    /// Output `j * stride + p` is the sum over `q` of `x[j - q] * filter[q * stride + p]`. So each
-    /// phase `p` has output channels of its own in a plain convolution, and views interleave them.
-    pub fn conv_transpose_as(
-        &mut self,
-        x: Value,
-        filter: Value,
-        axes: &[Sliding],
-        groups: usize,
-        accumulator: DType,
-    ) -> Result<Value> {
-        self.require_spatial(x, axes.len()).and(self.require_spatial(filter, axes.len()))?;
-        if groups == 0 || axes.iter().any(|axis| axis.stride == 0 || axis.dilation == 0) {
-            return Err(self.error("groups, strides and dilations must be at least 1"));
-        }
-        let (rank, shape, image) = (axes.len(), self.shape(filter), self.shape(x));
-        let (each, outputs) = (shape[0].floor_div(groups), shape[1].clone());
-        let ty = self.ty(filter).clone();
-        let even = Condition::Equal(shape[0].clone(), &each * groups);
-        self.require(even, format_args!("{ty} cannot be split in {groups} groups"))?;
-        let mut filter = self.coerce_axis(filter, 0, &(&each * groups))?;
-        let mut parts = vec![groups.into(), each.clone(), outputs.clone()];
-        let (mut plain, mut crops, mut rounds) = (Vec::new(), Vec::new(), Vec::new());
-        for (at, axis) in (2..).zip(axes) {
-            let (stride, (before, after)) = (axis.stride, &axis.padding);
-            let dilation = if stride == 1 { axis.dilation } else { 1 };
-            filter = self.dilate(filter, at, axis.dilation - dilation)?;
-            let taps = self.size(filter, at)?;
-            let count = taps.ceil_div(stride);
-            filter = self.pad(filter, at, &Dim::ZERO, &(&count * stride - taps), 0.0)?;
-            let length =
-                (&image[at] - 1) * stride + axis.window(&shape[at]).span() - before - after;
-            let (first, end) = (before.floor_div(stride), (before + &length).ceil_div(stride));
-            let padding = ((&count - 1) * dilation - &first, end - &image[at]);
-            plain.push(Sliding { stride: 1, dilation, padding });
-            crops.push((before - first * stride, length));
-            parts.extend([count.clone(), stride.into()]);
-            rounds.push(count);
-        }
-        let phases: Vec<Dim> = axes.iter().map(|axis| axis.stride.into()).collect();
-        // From [group, input, output, (round, phase)..] to [group, phase.., output, input, round..].
-        let order = [0].into_iter().chain((0..rank).map(|at| 4 + 2 * at)).chain([2, 1]);
-        let order: Vec<usize> = order.chain((0..rank).map(|at| 3 + 2 * at)).collect();
-        let joined = [vec![&outputs * groups * Dim::product(&phases), each], rounds].concat();
-        let filter = self.rearrange(filter, &parts, &order, &joined)?;
-        let filter = (2..2 + rank).try_fold(filter, |filter, axis| self.flip(filter, axis))?;
-        let sums = self.conv_as(x, filter, &plain, groups, accumulator)?;
-
-        // Channels last, where they are computed: from [batch, step.., group, phase.., output] to
-        // [batch, (step, phase).., group, output].
-        let (batch, steps) = (self.size(sums, 0)?, self.shape(sums)[2..].to_vec());
-        let sums =
-            self.permute(sums, &Vec::from_iter([0].into_iter().chain(2..2 + rank).chain([1])))?;
-        let parts: Vec<Dim> = [&batch]
-            .into_iter()
-            .chain(&steps)
-            .chain([&groups.into()])
-            .chain(&phases)
-            .chain([&outputs])
-            .cloned()
-            .collect();
-        let order = [0].into_iter().chain((1..=rank).flat_map(|at| [at, at + rank + 1]));
-        let order: Vec<usize> = order.chain([rank + 1, 2 * rank + 2]).collect();
-        let sizes = steps.iter().zip(&phases).map(|(steps, phases)| steps * phases);
-        let joined: Vec<Dim> = [batch].into_iter().chain(sizes).chain([outputs * groups]).collect();
-        let whole = self.rearrange(sums, &parts, &order, &joined)?;
-        let whole =
-            self.permute(whole, &Vec::from_iter([0, rank + 1].into_iter().chain(1..=rank)))?;
-        (2..)
-            .zip(crops)
-            .try_fold(whole, |x, (axis, (start, length))| self.narrow(x, axis, start, length))
     }
 
     /// Combines each window of `taps` over the last axes. Padding takes no part.
