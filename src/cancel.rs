@@ -8,7 +8,9 @@ thread_local!(static CURRENT: RefCell<Option<CancelToken>> = const { RefCell::ne
 
 /// Lets one thread stop the calls that another is making. Clones are the same token.
 ///
-/// A call looks at the token each time that a loop goes round, so an endless loop is no trap.
+/// A call looks at the token when it starts, between kernels, every few milliseconds inside a long
+/// kernel that threads could share, and each time that a loop goes round. A cancelled call fails,
+/// and leaves the state as it was.
 ///
 /// ```
 /// use tensorkiln::{CancelToken, Tensor, jit, while_loop};

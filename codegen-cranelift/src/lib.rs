@@ -5,6 +5,7 @@
 //! The IR is already optimized, and Cranelift's own optimizer only adds spills to it, so it is off.
 
 mod arithmetic;
+mod code_memory;
 mod convert;
 mod link;
 mod memory;

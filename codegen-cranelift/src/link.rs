@@ -5,7 +5,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use cranelift_codegen::ir::Signature;
-use cranelift_jit::{ArenaMemoryProvider, JITBuilder, JITModule};
+use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{
     DataDescription, FuncId, Linkage, Module, ModuleError, default_libcall_names,
 };
@@ -13,12 +13,11 @@ use cranelift_object::{ObjectBuilder, ObjectModule};
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::{Error, Result, abi};
 
+use crate::code_memory::CodeMemory;
 use crate::{Compiled, Unit, failed};
 
 /// A cache line, so that a loop's speed does not depend on the functions before it.
 const FUNCTION_ALIGNMENT: usize = 64;
-/// A multiple of every system's page size.
-const PAGE_MULTIPLE: usize = 64 << 10;
 
 /// Machine code in this process, which is freed when this is dropped.
 pub struct Jit {
@@ -61,17 +60,20 @@ impl Unit<'_> {
             let missing = || Error::new(format!("the code calls {name:?}, which is not defined"));
             builder.symbol(name, resolve(name).ok_or_else(missing)?);
         }
-        // One reservation keeps all calls within reach. On aarch64 each call may get a veneer.
+        // On aarch64 each call may get a veneer.
         let code = compiled.iter().map(|code| code.bytes.len() + 32 * code.relocations.len());
         let sizes = code.chain(self.module.data.iter().map(|(_, bytes)| bytes.len()));
-        let bytes: usize = sizes.clone().map(|size| size + FUNCTION_ALIGNMENT).sum();
-        let reserved: usize = sizes.map(|size| size + PAGE_MULTIPLE).sum();
+        let bytes: usize = sizes.map(|size| size + FUNCTION_ALIGNMENT).sum();
+        let memory = CodeMemory::new(bytes.max(1));
         let memory =
-            ArenaMemoryProvider::new_with_size(reserved + PAGE_MULTIPLE).map_err(failed)?;
+            memory.map_err(|cause| Error::new(format!("cannot map memory for code: {cause}")))?;
         builder.memory_provider(Box::new(memory));
         let mut module = JITModule::new(builder);
         self.define(&mut module, compiled, &|_| false).map_err(failed)?;
-        module.finalize_definitions().map_err(failed)?;
+        module.finalize_definitions().map_err(|error| match error {
+            ModuleError::Backend(cause) => Error::new(cause),
+            other => failed(other),
+        })?;
         let addresses = self.module.functions.iter().zip(0..).map(|(function, number)| {
             (
                 function.name.clone(),

@@ -1,6 +1,7 @@
 //! Internal to tensorkiln, with no stable interface: the passes from a graph to a program.
 
 mod entry;
+mod evidence;
 mod fuse;
 mod lower;
 mod passes;
@@ -13,7 +14,7 @@ use tensorkiln_ir::{Cpu, Graph, Program, Result, Target};
 /// Choices that change the program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Options {
-    /// Round after each node, and make no rewrite that could change a bit across nodes.
+    /// Round 16-bit floats after each node, and do not use Winograd's method.
     pub strict: bool,
     /// Tell the host's `mark` when each call starts and ends.
     pub profile: bool,
@@ -50,8 +51,7 @@ pub fn compile_on(
 
 /// Compiles the recipe of a blob. Its products are not packed, so it needs no recipe in turn.
 pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
-    // Whether rounding may change was settled by the passes that wrote the recipe.
-    let options = Options { strict: true, ..Options::default() };
+    let options = Options::default();
     let graph = passes::isolate(&*passes::split_long_nodes(graph)?)?;
     let program = schedule::schedule(&graph, target, &options, false, &in_turn)?;
     Ok(entry::add_entry(schedule::plan_arena(program), target.cpu, &options))
@@ -64,7 +64,7 @@ fn optimize(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
         let expanded = passes::expand_blocks(graph, cpu)?;
         // Early, while each rounding of the graph's own is still a node of its own.
         let widened = passes::widen_halves(&expanded, strict)?;
-        passes::simplify(&widened, strict)?
+        passes::simplify(&widened)?
     };
     // Before fusion, so that the permutations it inserts are absorbed.
     graph = passes::choose_layouts(&graph, cpu, strict)?;

@@ -21,6 +21,7 @@ const INLINE_BYTES: usize = 8;
 pub fn is_constant(node: &Node, operand_is_constant: impl Fn(Value) -> bool) -> bool {
     let at_run_time = match &node.op {
         Op::Input(..) | Op::DefineSize(_) | Op::Contiguous | Op::Sizes(_) => true,
+        Op::RandomKey { .. } => true,
         // A fault must come from the call that meets it.
         Op::Gather | Op::Scatter(_) => true,
         Op::If { .. } | Op::While(_) | Op::Call(_) | Op::Tiled(_) => true,

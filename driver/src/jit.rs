@@ -18,30 +18,50 @@ pub(crate) type Job<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 /// The statements below which a module compiles sooner than a worker wakes.
 const PARALLEL_STATEMENTS: usize = 400;
 
+/// About the memory that a back end takes for each statement.
+const BYTES_PER_STATEMENT: usize = 128;
+
 pub(crate) fn run_jobs(threads: usize, jobs: Vec<Job>) -> Result<()> {
     pool::map(threads, jobs, |job| job()).into_iter().collect()
 }
 
+/// Where the work of loading a program runs.
+#[derive(Clone, Copy)]
+pub(crate) enum Workers<'a> {
+    /// On at most so many threads of the pool.
+    Pool(usize),
+    /// On this thread, which calls the function before each small piece, and stops if it fails.
+    InSteps(&'a (dyn Fn() -> Result<()> + Sync)),
+}
+
+impl Workers<'_> {
+    fn threads(self) -> usize {
+        if let Self::Pool(threads) = self { threads } else { 1 }
+    }
+}
+
 /// Makes the code and the blobs of a program that [`lower`](crate::lower) gave for these options.
 pub fn load(program: Program, options: &Options) -> Result<Executable> {
-    load_on(options.settings.threads, program, options)
+    load_on(Workers::Pool(options.settings.threads), program, options)
 }
 
 pub(crate) fn load_on(
-    threads: usize,
+    workers: Workers,
     mut program: Program,
     options: &Options,
 ) -> Result<Executable> {
     crate::aot::write_header(&mut program);
     let (isa, cache) = (options.target()?.cpu.isa, options.cache.as_ref());
     let mut blobs = Blobs::plan(&program.blobs, options.max_isa)?;
+    let statements: usize = program.module.functions.iter().map(|function| function.size()).sum();
+    crate::require_memory(statements * BYTES_PER_STATEMENT)?;
     let code = generate_beside(
-        blobs.jobs(threads)?,
+        blobs.jobs(workers.threads())?,
         &program.module,
         isa,
         options.backend,
         cache,
-        threads,
+        workers,
     )?;
     let blobs = blobs.finish();
     program.module = Module::default();
@@ -51,7 +71,7 @@ pub(crate) fn load_on(
 /// Compiles a valid module into this process, on the calling thread.
 pub fn generate(module: &Module, isa: Isa, backend: Backend) -> Result<Box<dyn Code>> {
     ensure!(host_supports(isa), "this processor cannot run {isa}");
-    generate_beside(Vec::new(), module, isa, backend, None, 1)
+    generate_beside(Vec::new(), module, isa, backend, None, Workers::Pool(1))
 }
 
 fn generate_beside(
@@ -60,8 +80,9 @@ fn generate_beside(
     isa: Isa,
     backend: Backend,
     cache: Option<&Cache>,
-    threads: usize,
+    workers: Workers,
 ) -> Result<Box<dyn Code>> {
+    let threads = workers.threads();
     let resolve = |name: &str| resolve_external(isa, name);
     if backend != Backend::Llvm {
         let unit = cranelift::Unit::for_host(module, isa)?;
@@ -76,8 +97,13 @@ fn generate_beside(
     if let Some(code) = entry.as_ref().and_then(|entry| link(&entry.read()?).ok()) {
         return run_jobs(threads, others).map(|()| Box::new(code) as _);
     }
-    let shares = share_out(module, threads);
-    let compile = |(number, share): (usize, &Vec<usize>)| unit.part(share, number == 0);
+    let shares = share_out(module, workers);
+    let compile = |(number, share): (usize, &Vec<usize>)| {
+        if let Workers::InSteps(next_step) = workers {
+            next_step()?;
+        }
+        unit.part(share, number == 0)
+    };
     let objects = map_beside(shares.iter().enumerate().collect(), compile, others, threads)?;
     let code = link(&objects)?;
     if let Some(entry) = entry {
@@ -127,10 +153,14 @@ fn largest_first(module: &Module) -> Vec<(usize, usize)> {
 
 /// Splits the functions into modules for LLVM. Each costs a few milliseconds to set up, and a few
 /// for each thread even out what sizes fail to predict.
-fn share_out(module: &Module, threads: usize) -> Vec<Vec<usize>> {
+fn share_out(module: &Module, workers: Workers) -> Vec<Vec<usize>> {
     let functions = largest_first(module);
     let statements: usize = functions.iter().map(|&(_, size)| size).sum();
-    let most = if threads > 1 { (4 * threads).min(functions.len()) } else { 1 };
+    let most = match workers {
+        Workers::Pool(..=1) => 1,
+        Workers::Pool(threads) => (4 * threads).min(functions.len()),
+        Workers::InSteps(_) => functions.len(),
+    };
     let mut shares = vec![(0, Vec::new()); (statements / PARALLEL_STATEMENTS).min(most).max(1)];
     for (position, size) in functions {
         if let Some((load, share)) = shares.iter_mut().min_by_key(|(load, _)| *load) {

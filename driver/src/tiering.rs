@@ -4,42 +4,53 @@
 //! signature and share their packed weights, so a caller just asks for the current one at each call.
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
-use std::thread;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
 
-use tensorkiln_ir::{Error, Graph, Result};
-use tensorkiln_runtime::Executable;
+use tensorkiln_ir::{Error, Graph, Result, ensure};
+use tensorkiln_runtime::{Executable, Series, fork};
 
+use crate::jit::Workers;
 use crate::{Backend, Options, jit, lower, lower_on};
 
 /// LLVM recurses deeply.
 const STACK_BYTES: usize = 8 << 20;
-
-type Upgrade = OnceLock<Result<Executable>>;
 
 /// A compiled graph. It dereferences to the best [`Executable`] that it has so far.
 pub struct Compiled {
     first: Executable,
     backend: Backend,
     upgrade: Option<Arc<Upgrade>>,
+    /// The thread that makes the upgrade, and the process that it is in.
+    thread: Option<(AssertUnwindSafe<JoinHandle<()>>, u32)>,
+}
+
+/// LLVM's code, and what it is made from.
+struct Upgrade {
+    graph: AssertUnwindSafe<Graph>,
+    options: Options,
+    series: Arc<Series>,
+    is_abandoned: AtomicBool,
+    result: OnceLock<Result<Executable>>,
 }
 
 impl Compiled {
-    pub(crate) fn new(graph: &Graph, options: &Options) -> Result<Self> {
-        let first = jit::load(lower(graph, options)?, options)?;
+    pub(crate) fn new(graph: &Graph, options: &Options, series: Arc<Series>) -> Result<Self> {
+        let first = jit::load(lower(graph, options)?, options)?.continuing(series.clone());
         if options.backend != Backend::Tiered {
-            return Ok(Self { first, backend: options.backend, upgrade: None });
+            return Ok(Self { first, backend: options.backend, upgrade: None, thread: None });
         }
-        let upgrade = Arc::new(Upgrade::new());
-        let (wanted, graph) = (Arc::downgrade(&upgrade), graph.clone());
-        let options = Options { backend: Backend::Llvm, ..options.clone() };
-        let builder =
-            thread::Builder::new().name("tensorkiln-llvm".to_owned()).stack_size(STACK_BYTES);
-        if let Err(cause) = builder.spawn(move || compile_in_background(&graph, &options, &wanted))
-        {
-            let _ = upgrade.set(Err(Error::new(format!("cannot start a thread: {cause}"))));
-        }
-        Ok(Self { first, backend: Backend::Cranelift, upgrade: Some(upgrade) })
+        let upgrade = Arc::new(Upgrade {
+            graph: AssertUnwindSafe(graph.clone()),
+            options: Options { backend: Backend::Llvm, ..options.clone() },
+            series,
+            is_abandoned: AtomicBool::new(false),
+            result: OnceLock::new(),
+        });
+        let thread = upgrade.start().map(|thread| (AssertUnwindSafe(thread), std::process::id()));
+        Ok(Self { first, backend: Backend::Cranelift, upgrade: Some(upgrade), thread })
     }
 
     /// The back end whose code a call now runs: never `Tiered`.
@@ -49,15 +60,29 @@ impl Compiled {
 
     /// Waits until the code is final. If LLVM failed, Cranelift's code stays, and this says why.
     pub fn wait(&self) -> Result<()> {
-        match self.upgrade.as_ref().map(|upgrade| upgrade.wait()) {
-            Some(Err(error)) => Err(error.clone()),
-            _ => Ok(()),
+        let Some(upgrade) = &self.upgrade else { return Ok(()) };
+        // A child of `fork` does not have the thread, so it starts one of its own.
+        let is_forked = self.thread.as_ref().is_some_and(|(_, owner)| *owner != std::process::id());
+        if is_forked && upgrade.result.get().is_none() {
+            let _ = upgrade.start().map(JoinHandle::join);
         }
+        upgrade.result.wait().as_ref().map(drop).map_err(Error::clone)
     }
 
     #[inline]
     fn upgraded(&self) -> Option<&Executable> {
-        self.upgrade.as_ref()?.get()?.as_ref().ok()
+        self.upgrade.as_ref()?.result.get()?.as_ref().ok()
+    }
+}
+
+impl Drop for Compiled {
+    fn drop(&mut self) {
+        self.upgrade.iter().for_each(|upgrade| upgrade.is_abandoned.store(true, Ordering::Relaxed));
+        match self.thread.take() {
+            Some((thread, owner)) if owner == std::process::id() => _ = thread.0.join(),
+            // Even detaching a thread of another process is undefined.
+            inherited => std::mem::forget(inherited),
+        }
     }
 }
 
@@ -70,20 +95,35 @@ impl Deref for Compiled {
     }
 }
 
-fn compile_in_background(graph: &Graph, options: &Options, wanted: &Weak<Upgrade>) {
-    // One at a time and off the pool, so that calls keep their cores.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    if wanted.strong_count() == 0 {
-        return;
+impl Upgrade {
+    fn start(self: &Arc<Self>) -> Option<JoinHandle<()>> {
+        fork::watch_forks();
+        let builder =
+            thread::Builder::new().name("tensorkiln-llvm".to_owned()).stack_size(STACK_BYTES);
+        let upgrade = self.clone();
+        // One step at a time and off the pool, so that calls keep their cores.
+        let started = builder.spawn(move || {
+            fork::in_steps(|| {
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| upgrade.compile()));
+                let panicked = |_| Err(Error::new("compiling with LLVM panicked"));
+                _ = upgrade.result.set(outcome.unwrap_or_else(panicked));
+            })
+        });
+        let refuse =
+            |cause| self.result.set(Err(Error::new(format!("cannot start a thread: {cause}"))));
+        started.map_err(|cause| _ = refuse(cause)).ok()
     }
-    let compile = || {
-        let program = lower_on(1, graph, &options.target()?, &options.for_compiler())?;
-        jit::load_on(1, program, options)
-    };
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(compile));
-    if let Some(upgrade) = wanted.upgrade() {
-        let _ = upgrade
-            .set(outcome.unwrap_or_else(|_| Err(Error::new("compiling with LLVM panicked"))));
+
+    fn compile(&self) -> Result<Executable> {
+        let next_step = || {
+            fork::next_step();
+            ensure!(!self.is_abandoned.load(Ordering::Relaxed), "the function was dropped");
+            Ok(())
+        };
+        next_step()?;
+        let options = &self.options;
+        let program = lower_on(1, &self.graph, &options.target()?, &options.for_compiler())?;
+        let executable = jit::load_on(Workers::InSteps(&next_step), program, options)?;
+        Ok(executable.continuing(self.series.clone()))
     }
 }

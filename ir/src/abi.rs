@@ -24,7 +24,7 @@ pub const OUTPUT_SHAPE: &str = "output_shape";
 
 /// Runs a program, and returns 0 or a status: see [`Program::faults`](crate::Program::faults).
 ///
-/// `host` is never null. The pointer for an output whose size depends on data is not read.
+/// `host` is never null, and its evidence must be writable. The pointer for an output whose size depends on data is not read.
 pub type EntryFn = unsafe extern "C" fn(
     inputs: *const *const c_void,
     outputs: *const *mut c_void,
@@ -32,7 +32,7 @@ pub type EntryFn = unsafe extern "C" fn(
     params: *const c_void,
     blobs: *const *const c_void,
     arena: *mut c_void,
-    host: *const Host,
+    host: *mut Host,
 ) -> i32;
 
 /// A number of bytes, from the sizes of a call.
@@ -80,15 +80,54 @@ pub struct Host {
     pub parallel_for: Option<ParallelFor>,
     /// Runs an `EnvFunc`, and returns 0 on success.
     pub call: Option<unsafe extern "C" fn(context: *mut c_void, call: *const Call) -> i32>,
-    /// The program stops soon after this becomes other than 0.
+    /// The program stops soon after this becomes other than 0. See also [`CANCEL_LOOPS`].
     pub cancel: *const i32,
     /// For sizes that depend on data.
     pub allocate: Option<Allocate>,
     /// Takes back a temporary. Each is released, whether the call succeeds or fails.
     pub release: Option<unsafe extern "C" fn(context: *mut c_void, memory: *mut c_void)>,
+    /// What random operators make their numbers from: the number of this call in its series, and
+    /// then the seed of those that have none of their own.
+    pub key: [u64; 2],
     /// Only for programs compiled for profiling, and no part of `tk_host`: told the position in
     /// [`Program::calls`](crate::Program::calls) of the call that starts, or -1 when it ends.
     pub mark: Option<unsafe extern "C" fn(context: *mut c_void, call: i64)>,
+    /// No part of `tk_host` either. A check that fails writes here what it found.
+    pub evidence: Evidence,
+}
+
+/// A value of [`Host::cancel`] that stops only loops, for a call that is made to warm memory up.
+pub const CANCEL_LOOPS: i32 = i32::MIN;
+
+/// The numbers behind a fault, which its fixed message cannot hold.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Evidence {
+    /// What the numbers are.
+    pub finding: Finding,
+    /// As the finding says.
+    pub numbers: [i64; 2],
+}
+
+/// What a check found of two numbers.
+#[repr(i64)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Finding {
+    /// No check has failed.
+    #[default]
+    Nothing,
+    /// They differ.
+    Unequal,
+    /// The first is the greater.
+    Greater,
+    /// The first is neither 1 nor the second.
+    NoBroadcast,
+    /// The first is not between 0 and the second.
+    Outside,
+    /// The first is an index, out of range for an axis whose size is the second.
+    Index,
+    /// They are too large to compute.
+    TooLarge,
 }
 
 /// A tensor that a program lends to an `EnvFunc`.

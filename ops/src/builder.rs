@@ -308,8 +308,7 @@ impl Builder {
 fn is_mergeable(op: &Op) -> bool {
     match op {
         Op::Input(..) | Op::DefineSize(_) | Op::If { .. } | Op::While(_) => false,
-        Op::Call(call) => call.pure,
-        _ => true,
+        op => !op.has_effect(),
     }
 }
 

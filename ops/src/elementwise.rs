@@ -137,8 +137,16 @@ impl Builder {
         self.push(Op::Select, &operands)
     }
 
-    /// Converts each element.
+    /// Converts each element, as a step of some operator. See [`Op::Demote`].
     pub fn cast(&mut self, x: Value, dtype: DType) -> Result<Value> {
+        match self.dtype(x) {
+            DType::F32 if dtype.is_half() => self.push(Op::Demote(dtype), &[x]),
+            _ => self.convert(x, dtype),
+        }
+    }
+
+    /// Converts each element, as a user's own cast does: the result is always rounded.
+    pub fn convert(&mut self, x: Value, dtype: DType) -> Result<Value> {
         self.push(Op::Cast(dtype), &[x])
     }
 
@@ -147,7 +155,7 @@ impl Builder {
         self.push(Op::Bitcast(dtype), &[x])
     }
 
-    /// `work` on `x`, which must be a float. A 16-bit float is worked on as `f32` and rounded once.
+    /// `work` on `x`, which must be a float. A 16-bit float is worked on as `f32`.
     pub fn widened(
         &mut self,
         x: Value,
@@ -186,7 +194,9 @@ impl Builder {
     /// -1, 0 or 1. Zeros and NaN stay as they are.
     pub fn sign(&mut self, x: Value) -> Result<Value> {
         let (negative, positive) = (self.lt(x, 0.0)?, self.gt(x, 0.0)?);
-        let rest = self.select(negative, -1.0, x)?;
+        // Of what is left, the floor is the same number, and has no slope.
+        let flat = if self.dtype(x).is_float() { self.floor(x)? } else { x };
+        let rest = self.select(negative, -1.0, flat)?;
         self.select(positive, 1.0, rest)
     }
 

@@ -1,7 +1,7 @@
-//! Softmax and the norms. Each divides by a row's value; the compiler makes the reciprocal.
+//! Softmax and the norms.
 
 use tensorkiln_ir::graph::Reduction;
-use tensorkiln_ir::{Result, Value};
+use tensorkiln_ir::{DType, Result, Value};
 
 use crate::Builder;
 
@@ -13,7 +13,7 @@ impl Builder {
             let shifted = b.sub(x, peak)?;
             let weights = b.exp(shifted)?;
             let total = b.sum(weights, &[axis], true)?;
-            b.div(weights, total)
+            b.divide_rows(weights, total)
         })
     }
 
@@ -67,7 +67,17 @@ impl Builder {
             let power = b.mean(squares, axes, true)?;
             let power = b.add(power, epsilon)?;
             let root = b.sqrt(power)?;
-            b.div(x, root)
+            b.divide_rows(x, root)
         })
+    }
+
+    /// `x / divisor` by one reciprocal for each row. That must neither overflow nor be denormal,
+    /// which holds of a square root, and of a softmax's sum, which is at least 1.
+    fn divide_rows(&mut self, x: Value, divisor: Value) -> Result<Value> {
+        if self.dtype(x) != DType::F32 {
+            return self.div(x, divisor);
+        }
+        let reciprocal = self.div(1.0, divisor)?;
+        self.mul(x, reciprocal)
     }
 }

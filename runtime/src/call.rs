@@ -87,17 +87,21 @@ impl Executable {
         self.prepare(inputs.iter().map(Input::from))?.run(CallOptions::default())
     }
 
-    /// Runs the entry function, and gives its status.
+    /// Runs the entry function.
     ///
     /// # Safety
     /// `workspace` must be planned for this executable, with the address of a whole buffer for
     /// each input and output.
     #[inline(always)]
-    pub(crate) unsafe fn enter(&self, workspace: &mut Workspace, context: &mut Context) -> i32 {
-        let host = context.table();
+    pub(crate) unsafe fn enter(
+        &self,
+        workspace: &mut Workspace,
+        context: &mut Context,
+    ) -> Result<()> {
+        let mut host = context.table();
         let _mode = DenormalMode::set(self.settings.flush_denormals);
         // SAFETY: the caller says so, and a planned arena is as long as the program asked for.
-        unsafe {
+        let status = unsafe {
             (self.entry)(
                 workspace.input_addresses.as_ptr().cast(),
                 workspace.output_addresses.as_ptr().cast(),
@@ -105,8 +109,12 @@ impl Executable {
                 self.params.address().cast(),
                 self.blob_table.as_ptr().cast(),
                 workspace.arena.address().cast(),
-                &host,
+                &mut host,
             )
+        };
+        match status {
+            0 => Ok(()),
+            _ => Err(context.failure(self.explain(status, host.evidence, &workspace.sizes))),
         }
     }
 
@@ -279,13 +287,13 @@ impl<'a> Prepared<'a> {
         if workspace.in_place {
             tie_states(executable, workspace, &new)?;
         }
-        let mut context = Context::new(executable, workspace, &mut options);
+        let key = if executable.program.is_random { executable.series.next() } else { [0; 2] };
+        let mut context = Context::new(executable, workspace, &mut options, key);
         // SAFETY: each input and output is borrowed for this call, and as long as the sizes make it.
-        let status = unsafe { executable.enter(workspace, &mut context) };
-        let outputs = match status {
-            0 if new.is_empty() => Ok(Vec::new()),
-            0 => collect_outputs(executable, workspace, new, &mut context),
-            _ => Err(context.failure(status)),
+        let outputs = match unsafe { executable.enter(workspace, &mut context) } {
+            Ok(()) if new.is_empty() => Ok(Vec::new()),
+            Ok(()) => collect_outputs(executable, workspace, new, &mut context),
+            Err(error) => Err(error),
         };
         context.finish(workspace);
         outputs

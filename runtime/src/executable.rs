@@ -1,6 +1,7 @@
 //! A program together with its machine code and its weights, ready to be called.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tensorkiln_ir::abi::{self, BytesFn, EntryFn};
@@ -8,7 +9,7 @@ use tensorkiln_ir::program::Signature;
 use tensorkiln_ir::{Bytes, Dim, Error, Program, Result, ensure};
 
 use crate::lease::Shelf;
-use crate::{Buffer, pool};
+use crate::{Buffer, Series, pool};
 
 /// Machine code in memory, which is freed when this is dropped.
 pub trait Code: Send + Sync {
@@ -69,6 +70,7 @@ pub struct Executable {
     pub(crate) params: Buffer,
     pub(crate) blob_table: Vec<usize>,
     pub(crate) shelf: Shelf,
+    pub(crate) series: Arc<Series>,
     /// A loaded object has this in place of the expressions of its outputs' sizes.
     pub(crate) output_shape: Option<OutputShapeFn>,
     arena_bytes: BytesFn,
@@ -116,6 +118,7 @@ impl Executable {
             axes: input_axes(&program.signature)?,
             blob_table: blobs.iter().map(|blob| blob.as_ptr() as usize).collect(),
             shelf: Shelf::default(),
+            series: Arc::default(),
             program,
             settings,
             entry,
@@ -137,6 +140,16 @@ impl Executable {
     #[inline]
     pub fn signature(&self) -> &Signature {
         &self.program.signature
+    }
+
+    /// The series of random numbers that its calls continue.
+    pub fn series(&self) -> &Arc<Series> {
+        &self.series
+    }
+
+    /// Makes its calls continue the series of another program of the same function.
+    pub fn continuing(self, series: Arc<Series>) -> Self {
+        Self { series, ..self }
     }
 
     /// How its calls run.

@@ -6,9 +6,10 @@
 use std::hint::black_box;
 use std::sync::atomic::AtomicI32;
 
-use tensorkiln_ir::{DType, Error, Result, Symbol, TensorType, ensure};
+use tensorkiln_ir::{DType, Error, Result, Symbol, TensorType, abi, ensure};
 
 use crate::host::Context;
+use crate::series::fresh_seed;
 use crate::{Buffer, CallOptions, Executable, Input, Workspace};
 
 /// The smallest page of any system.
@@ -32,6 +33,8 @@ pub struct FixedCall {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     state: Vec<Buffer>,
+    /// The next call's. The seed is drawn once, since that may be a system call.
+    key: [u64; 2],
 }
 
 impl FixedCall {
@@ -65,14 +68,15 @@ impl FixedCall {
         }
         inputs.retain(|port| signature.states.iter().all(|state| state.input != port.position));
         outputs.retain(|port| signature.states.iter().all(|state| state.output != port.position));
-        let mut call = Self { workspace, inputs, outputs, state };
+        let mut call = Self { workspace, inputs, outputs, state, key: [0, fresh_seed()] };
         call.touch_pages(executable)?;
+        call.restart_series();
         Ok(call)
     }
 
     fn touch_pages(&mut self, executable: &Executable) -> Result<()> {
-        // A call on zeros brings in the stack, and the library code that kernels call. It is
-        // cancelled from the start, so that no loop can be endless. Its outcome does not matter.
+        // A call on zeros brings in the stack, and the library code that kernels call. Its
+        // loops are cancelled from the start, so that none can be endless. Its outcome does not matter.
         let zeros = |ports: &[Port]| -> Result<Vec<(DType, Vec<usize>, Buffer)>> {
             let ports = ports.iter();
             ports
@@ -84,7 +88,7 @@ impl FixedCall {
             executable,
             inputs.iter().map(|(dtype, shape, bytes)| Input::new(*dtype, shape, bytes)),
             outputs.iter_mut().map(|(dtype, _, bytes)| (*dtype, &mut **bytes)),
-            Some(&AtomicI32::new(1)),
+            Some(&AtomicI32::new(abi::CANCEL_LOOPS)),
         );
         for buffer in self.state.iter_mut().chain([&mut self.workspace.arena]) {
             black_box(&mut **buffer).fill(0);
@@ -134,12 +138,15 @@ impl FixedCall {
             return Err(self.miscount(executable, given));
         }
         let mut options = CallOptions { cancel, ..CallOptions::default() };
-        let mut context = Context::new(executable, workspace, &mut options);
+        let mut context = Context::new(executable, workspace, &mut options, self.key);
+        self.key[0] += 1;
         // SAFETY: each address is of the state, or was just set to a borrowed buffer of its size.
-        match unsafe { executable.enter(workspace, &mut context) } {
-            0 => Ok(()),
-            status => Err(context.failure(status)),
-        }
+        unsafe { executable.enter(workspace, &mut context) }
+    }
+
+    /// Makes seeded random operators start their series again. The others go on to new numbers.
+    pub fn restart_series(&mut self) {
+        self.key = [0, self.key[1].wrapping_add(self.key[0])];
     }
 
     /// The state, in the signature's order.

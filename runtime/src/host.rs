@@ -35,6 +35,7 @@ pub(crate) struct Context<'a, 'b> {
     options: &'a mut CallOptions<'b>,
     threads: usize,
     arena_bytes: usize,
+    key: [u64; 2],
     /// Made by the first callback that needs it, so that a plain call has nothing to drop.
     record: Option<Box<Record>>,
 }
@@ -54,9 +55,10 @@ impl<'a, 'b> Context<'a, 'b> {
         executable: &'a Executable,
         workspace: &mut Workspace,
         options: &'a mut CallOptions<'b>,
+        key: [u64; 2],
     ) -> Self {
         let (threads, arena_bytes) = (workspace.threads(executable), workspace.arena_needed);
-        Self { executable, options, threads, arena_bytes, record: workspace.record.take() }
+        Self { executable, options, threads, arena_bytes, key, record: workspace.record.take() }
     }
 
     #[inline]
@@ -79,14 +81,15 @@ impl<'a, 'b> Context<'a, 'b> {
             cancel: self.options.cancel.map_or(ptr::null(), |flag| flag.as_ptr()),
             allocate: Some(allocate),
             release: Some(release),
+            key: self.key,
             mark: Some(mark),
+            evidence: abi::Evidence::default(),
             context: ptr::from_mut(self).cast(),
         }
     }
 
     #[cold]
-    pub(crate) fn failure(&mut self, status: i32) -> Error {
-        let fault = self.executable.fault(status);
+    pub(crate) fn failure(&mut self, fault: Error) -> Error {
         match self.record().error.take() {
             Some(cause) => cause.at(fault),
             None => fault,

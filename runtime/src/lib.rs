@@ -6,21 +6,26 @@
 
 #![allow(unsafe_code)]
 
+mod allocator;
 mod buffer;
 mod call;
 mod cpu;
 mod denormals;
 mod executable;
 mod externals;
+mod fault;
 mod fixed;
+pub mod fork;
 mod host;
 mod lease;
 mod loader;
 pub mod pool;
 mod recycler;
+mod series;
 pub mod wide;
 mod workspace;
 
+pub use allocator::ExitOnExhaustion;
 pub use buffer::Buffer;
 pub use call::{CallOptions, Input, Prepared};
 pub use cpu::{host_cpu, host_supports};
@@ -29,4 +34,5 @@ pub use externals::resolve_external;
 pub use fixed::FixedCall;
 pub use host::{HostFunction, HostOutput};
 pub use loader::LoadedObjects;
+pub use series::Series;
 pub use workspace::Workspace;

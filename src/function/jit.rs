@@ -116,7 +116,7 @@ impl<I: Arguments + ?Sized, O: Tree> Jit<I, O> {
     pub(super) fn call(&self, arguments: &I) -> Result<O> {
         if trace::is_active() {
             ensure!(self.captures().state != State::Taken, "{}", taken());
-            return (self.callable)(arguments);
+            return trace::call_nested(arguments, &*self.callable);
         }
         let flat = Flat::of(arguments)?;
         let mut captures = self.captures();

@@ -187,10 +187,11 @@ impl CompiledFunction {
             .ok_or_else(taken)
     }
 
-    /// Sets the state back to what the graph had.
+    /// Sets the state back to what the graph had, and restarts any seeded series of random numbers.
     pub fn reset(&self) -> Result<()> {
         let loaded = self.loaded()?;
         let held = Variable::hold_all(&loaded.native()?.variables)?;
+        loaded.native.compiled.series().restart();
         held.into_iter()
             .zip(loaded.graph.states())
             .for_each(|(mut own, (_, first))| *own = first.clone());

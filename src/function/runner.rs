@@ -110,8 +110,10 @@ impl Runner {
         Ok(self.call.run(&self.native.compiled, inputs, outputs, cancel)?)
     }
 
-    /// Sets the state back to what the graph had. This is as fit for real time as a call.
+    /// Sets the state back to what the graph had, and restarts any seeded series of random numbers.
+    /// This is as fit for real time as a call.
     pub fn reset(&mut self) {
+        self.call.restart_series();
         for (buffer, (_, first)) in self.call.state_mut().zip(self.graph.states()) {
             first.data().into_iter().for_each(|data| buffer.copy_from_slice(data.bytes()));
         }

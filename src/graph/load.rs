@@ -29,7 +29,7 @@ pub struct LoadOptions {
     shapes: Vec<(String, Vec<Dim>)>,
     constants: Vec<(String, Tensor)>,
     external: Vec<(String, Bytes)>,
-    seed: u64,
+    seed: Option<u64>,
     strict: bool,
     access: Access,
 }
@@ -75,9 +75,10 @@ impl LoadOptions {
         self
     }
 
-    /// Seeds the random operators of an ONNX model that have no seed of their own.
+    /// Seeds the random operators of an ONNX model that have no seed of their own. Each call
+    /// still draws new numbers, but every function of the graph then draws the same series.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = seed;
+        self.seed = Some(seed);
         self
     }
 

@@ -91,8 +91,10 @@ impl Graph {
         }
     }
 
-    /// As [`Graph::new`], with the functions that are now registered under the names that it calls.
+    /// Verifies a graph from outside, and binds the functions that are now registered under the
+    /// names that it calls.
     pub(crate) fn bind(graph: ir::Graph, state: Vec<Tensor>) -> Result<Self> {
+        graph.verify().map_err(|error| error.at("the graph is not valid"))?;
         let (mut functions, mut pending) = (Vec::<EnvFunc>::new(), vec![&graph]);
         while let Some(graph) = pending.pop() {
             for node in graph.nodes() {

@@ -175,7 +175,7 @@ impl Tensor {
     #[doc = example!("(x * 1.5).cast(DType::U8)" => [2, 2], [1.0, 0.0, 4.0, 6.0])]
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Tensor {
-        self.derive("cast", |b, x| b.cast(x, dtype.to_ir()))
+        self.derive("cast", |b, x| b.convert(x, dtype.to_ir()))
     }
 
     /// Reads the bits of each element as another type of the same size.

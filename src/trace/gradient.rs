@@ -23,7 +23,9 @@ impl Tensor {
     pub fn grad<T: Tree + Clone>(&self, sources: &T) -> T {
         let (origin, operands) = (origin("grad"), [vec![self], flatten(sources)].concat());
         let gradients = match super::is_active() {
-            true => apply_many(origin, &operands, |b, values| b.gradients(values[0], &values[1..])),
+            true => super::with(|trace| Ok(trace.given.clone())).and_then(|given| {
+                apply_many(origin, &operands, |b, all| b.gradients_given(all[0], &all[1..], &given))
+            }),
             false => {
                 Err(Error::new(format!("{origin}: a gradient can be taken only inside `jit`")))
             }

@@ -6,6 +6,7 @@
 mod control;
 mod extract;
 mod gradient;
+mod nested;
 mod read;
 
 use std::cell::RefCell;
@@ -14,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use control::{cond, while_loop};
 pub(crate) use extract::Captured;
+pub(crate) use nested::call_nested;
 pub(crate) use read::size_reader;
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::{self as ir, Op, Symbol, Value, ensure};
@@ -36,6 +38,8 @@ pub(crate) struct Traced {
     pub(crate) ty: ir::TensorType,
     shape: OnceLock<Shape>,
     data: OnceLock<Tensor>,
+    /// For an argument of a nested call, the tensor that was passed.
+    passed: OnceLock<Tensor>,
 }
 
 /// A tensor from outside the graph. Leaf `k` is the node `Op::Input(k)`.
@@ -81,6 +85,8 @@ pub(crate) struct Trace {
     sizes: Sizes,
     /// The sizes that the callable has read as numbers.
     pinned: Vec<Symbol>,
+    /// The arguments and the state of the nested calls that are running.
+    given: Vec<Value>,
     reading: read::Reading,
     programs: Arc<Programs>,
 }
@@ -125,6 +131,7 @@ impl Trace {
             mistake: None,
             sizes: Sizes::default(),
             pinned: Vec::new(),
+            given: Vec::new(),
             reading: read::Reading::default(),
             programs,
         })
@@ -169,7 +176,14 @@ impl Trace {
 
     fn wrap(&mut self, value: Value) -> Tensor {
         let (scope, ty) = (self.scopes[self.scopes.len() - 1].id, self.builder.ty(value).clone());
-        let traced = Traced { scope, value, ty, shape: OnceLock::new(), data: OnceLock::new() };
+        let traced = Traced {
+            scope,
+            value,
+            ty,
+            shape: OnceLock::new(),
+            data: OnceLock::new(),
+            passed: OnceLock::new(),
+        };
         let tensor = Tensor(Arc::new(Kind::Traced(Box::new(traced))));
         if self.scopes.len() == 1 {
             self.reading.watch(&tensor);

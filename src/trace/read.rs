@@ -48,7 +48,10 @@ impl Traced {
         if let Some(data) = self.data.get() {
             return Ok(data);
         }
-        let data = with(|trace| trace.read(self, place))?;
+        let data = match self.passed.get() {
+            Some(passed) => passed.computed()?.clone(),
+            None => with(|trace| trace.read(self, place))?,
+        };
         Ok(self.data.get_or_init(|| data))
     }
 

@@ -144,7 +144,10 @@ fn scans_and_scatters_of_each_kind() {
             .unwrap();
         let loss = b.matmul(y, weights).unwrap();
         let gradient = b.gradients(loss, &[x]).unwrap()[0];
-        [gradient, loss].into_iter().for_each(|value| b.output("", value));
+        let direction = b.constant(Array::from_fn(ir::DType::F64, vec![5], weight)).unwrap();
+        let slope = b.matmul(gradient, direction).unwrap();
+        let second = b.gradients(slope, &[x]).unwrap()[0];
+        [gradient, loss, second, slope].into_iter().for_each(|value| b.output("", value));
         let run = |values: &[Vec<f64>], output: usize| {
             interpret(b.graph(), &[Array::vector(values[0].clone())]).unwrap()[output]
                 .to_vec::<f64>()
@@ -155,14 +158,77 @@ fn scans_and_scatters_of_each_kind() {
         for [second, fourth] in [[-0.7, 2.0], [0.0, 2.0], [0.0, last]] {
             let values = [0.5, second, 1.5, fourth, -0.9];
             let inputs = [values.to_vec()];
-            compare(
-                &format!("case {number} at {values:?}"),
-                &inputs,
-                &[run(&inputs, 0)],
-                |values| run(values, 1)[0],
-            );
+            for output in [0, 2] {
+                let name = format!("output {output} of case {number} at {values:?}");
+                compare(&name, &inputs, &[run(&inputs, output)], |values| {
+                    run(values, output + 1)[0]
+                });
+            }
         }
     }
+}
+
+/// Checks the gradient of a weighted sum of the gradient, at points among which many are 0.
+fn check_second(name: &str, points: [&[f64]; 2], function: fn(&Tensor, &Tensor) -> Tensor) {
+    let weighted =
+        |y: Tensor| (&y * (Tensor::arange(y.dim(0)).cast(DType::F64) + 1).sin()).sum_all();
+    let f = jit(move |inputs: &[Tensor; 2]| {
+        let first =
+            weighted(function(&inputs[0], &inputs[1]).unsqueeze(0).flatten_from(0)).grad(inputs);
+        let slope = weighted(Tensor::concat([&first[0], &first[1]], 0));
+        (slope.grad(inputs), slope)
+    });
+    let call = |values: &[Vec<f64>]| {
+        let inputs =
+            [0, 1].map(|at| Tensor::from_vec(values[at].clone(), &[values[at].len()]).unwrap());
+        f.call(&inputs).unwrap_or_else(|error| panic!("{name}: {error}"))
+    };
+    let inputs = points.map(<[f64]>::to_vec);
+    let second = call(&inputs).0.map(|gradient| gradient.to_vec().unwrap());
+    compare(name, &inputs, &second, |values| call(values).1.item().unwrap());
+}
+
+#[test]
+fn second_derivatives_hold_at_zeros() {
+    macro_rules! check_each_second {
+        (|$x:ident, $y:ident| $($function:expr),+ $(,)?) => {
+            $(check_second(stringify!($function), [&[0.0, 0.5, 0.0, -0.3, 0.0, 0.7], &[0.4, 0.0, 0.0, 0.6, -0.2, 0.3]], |$x, $y| { let _ = ($x, $y); $function });)+
+        };
+    }
+    check_each_second! { |x, y|
+        x * y, x / (y + 1), (x + 7.35) % (y + 2), x.pow(2) + y.pow(3), x.pow(1) * y.pow(0), (x + 2).pow(y),
+        (x + 1).sqrt() * y.exp(), x.expm1() * y.log1p(), (x + 1).log() * y.tanh(), x.sigmoid() * y.erf(),
+        x.sin() * y.cos(), x.tan() * y.asin(), x.acos() * y.atan(), x.sinh() * y.cosh(),
+        x.asinh() * y.atanh() * (x + 2).acosh(), x.gelu() * y.gelu_tanh(), x.softplus() * y.silu(),
+        x.prod(0) + y.prod(0), x.reshape([2, 3]).prod(0), (x + y).reshape([3, 2]).prod([0, 1]),
+        x.cumprod(0), y.cumprod(0), x.cumsum(0) * y, x.softmax(0) * y.log_softmax(0), x.logsumexp(0),
+        x.var(0), x.layer_norm(0, 1e-3) * y.rms_norm(0, 1e-3), x.matmul(y).square(),
+    }
+    let kinks = jit(|x: &Tensor| (x.abs().grad(x).grad(x), x.sign().grad(x)));
+    let (second, sign) = kinks.call(&vector(&[0.0])).unwrap();
+    assert_eq!([floats(&second), floats(&sign)], [[0.0]; 2]);
+}
+
+#[test]
+fn a_function_means_the_same_inside_another() -> Result<()> {
+    let (scale, level) = (vector(&[3.0]), Variable::new("level", vector(&[5.0])));
+    let (own_scale, own_level) = (scale.clone(), level.clone());
+    let slopes = jit(move |(q, p): &(Tensor, Tensor)| {
+        let (level, sources) =
+            (own_level.get(), [q.clone(), p.clone(), own_scale.clone(), own_level.get()]);
+        (q * p * &own_scale * level).grad(&sources)
+    });
+    let outer = try_jit(move |q: &Tensor| {
+        let derived = slopes.call(&(q.clone(), q * &scale * level.get()))?;
+        let twice = slopes.call(&(q.clone(), q.clone()))?;
+        // The caller's own gradient still goes through the call.
+        let through = twice[0].grad(q);
+        Ok(Tensor::concat(derived.iter().chain(&twice).chain([&through]), 0))
+    });
+    let wanted = [450.0, 30.0, 300.0, 180.0, 30.0, 30.0, 20.0, 12.0, 15.0];
+    assert_eq!(floats(&outer.call(&vector(&[2.0]))?), wanted);
+    assert_eq!(outer.state(), State::Compiled);
+    Ok(())
 }
 
 #[test]

@@ -3,15 +3,13 @@
 use std::mem::offset_of;
 
 use tensorkiln_ir::abi::Host;
-use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, Inst, Lane, Memory, Type, Var};
-use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
 use tensorkiln_ir::program::{Action, Buffer, Call, Place};
 use tensorkiln_ir::{Dim, TensorType};
 
 use super::Shared;
 use super::host::{field, release};
-use super::threads::SPREAD;
+use super::threads::{SPREAD, STOPPED};
 use crate::sizes::Sizes;
 
 /// The most actions of one function. A longer sequence is cut, so that compiling stays linear.
@@ -34,7 +32,7 @@ pub struct Part<'s, 'a> {
     pub shared: &'s mut Shared<'a>,
     pub b: Builder,
     pub host: Var,
-    sizes: Sizes,
+    pub sizes: Sizes,
     /// The entry function's parameters, and the frame.
     parameters: [Var; 8],
     /// The stack slot that holds a kernel's arguments, and how many it has room for.
@@ -70,16 +68,6 @@ impl<'s, 'a> Part<'s, 'a> {
     pub fn fail_if(&mut self, condition: Var, status: i64) {
         let status = self.b.constant(Type::I32, status as u64);
         self.b.fail_if(condition, status);
-    }
-
-    pub fn check_sizes(&mut self) {
-        for size in &self.shared.program.signature.sizes {
-            let value = self.dim(&size.clone().into());
-            let limit = self.b.int(MAX_TENSOR_BYTES);
-            let outside = self.b.compare(CompareOp::LtUnsigned, limit, value);
-            let status = self.shared.status(format!("the size {size} is negative or too large"));
-            self.fail_if(outside, status);
-        }
     }
 
     /// The frame's word at `offset`.
@@ -130,23 +118,11 @@ impl<'s, 'a> Part<'s, 'a> {
                     self.b.store(cell, value);
                 }
             }
-            Action::Check { guard, status } => {
-                let fails = self.fails(&guard.condition);
-                self.fail_if(fails, (*status).into());
-            }
+            Action::Check { guard, status } => self.check(&guard.condition, (*status).into()),
             Action::ReadSize { size, from, status } => {
-                let from = self.address(*from);
-                let value = self.b.load(Type::I64, Access::at(from, 0));
-                let bound = self.dim(size.bound().unwrap_or(&i64::MAX.into()));
-                let (above, below) = (
-                    self.b.compare(CompareOp::Lt, bound, value),
-                    self.b.compare_to(CompareOp::Lt, value, 0),
-                );
-                let outside = self.b.or(above, below);
-                self.fail_if(outside, (*status).into());
-                let cell = self.sizes.cell(&mut self.b, size);
-                self.b.store(cell, value);
+                self.read_size(size, *from, (*status).into())
             }
+            Action::MakeKey { stream, to } => self.make_key(*stream, *to),
             Action::SetSizes(sizes) => {
                 let values: Vec<Var> = sizes.iter().map(|(_, value)| self.dim(value)).collect();
                 for ((size, _), value) in sizes.iter().zip(values) {
@@ -161,17 +137,19 @@ impl<'s, 'a> Part<'s, 'a> {
                 self.b.otherwise(&mut open, &[]);
                 self.actions(&arms[1]);
                 self.b.end(open, &[]);
+                self.shared.unwatched_cycles = i64::MAX;
             }
             Action::While { condition, body } => {
                 let first = self.is_true(*condition);
                 let (open, _) = self.b.open_while(&[first]);
-                self.stop_if_cancelled();
+                self.stop_if_cancelled(true);
                 self.actions(body);
                 let again = self.is_true(*condition);
                 self.b.end(open, &[again]);
             }
             Action::CallHost { index, inputs, outputs, status } => {
-                self.call_host(*index, inputs, outputs, *status)
+                self.call_host(*index, inputs, outputs, *status);
+                self.shared.unwatched_cycles = i64::MAX;
             }
         }
     }
@@ -180,25 +158,6 @@ impl<'s, 'a> Part<'s, 'a> {
         let address = self.address(condition);
         let byte = self.b.load(Type::I32, Access { memory: Memory::U8, ..Access::at(address, 0) });
         self.b.compare_to(CompareOp::Ne, byte, 0)
-    }
-
-    fn fails(&mut self, condition: &Condition) -> Var {
-        // A bound this large is there to catch what would overflow.
-        if let Condition::AtMost(bytes, limit) = condition
-            && *limit == MAX_TENSOR_BYTES
-        {
-            return super::queries::is_too_large(&mut self.b, &mut self.sizes, bytes);
-        }
-        let [a, b] = condition.dims().map(|dim| self.dim(dim));
-        let differs = self.b.compare(CompareOp::Ne, a, b);
-        match condition {
-            Condition::Equal(..) => differs,
-            Condition::AtMost(..) => self.b.compare(CompareOp::Lt, b, a),
-            Condition::BroadcastsTo(..) => {
-                let not_one = self.b.compare_to(CompareOp::Ne, a, 1);
-                self.b.and(differs, not_one)
-            }
-        }
     }
 
     fn copy(&mut self, from: Buffer, to: Buffer, bytes: &Dim) {
@@ -224,6 +183,7 @@ impl<'s, 'a> Part<'s, 'a> {
 
     fn call(&mut self, call: &Call) {
         let [_, _, _, params, blobs, arena, host, _] = self.parameters;
+        let cancellable = self.before_kernel(call);
         let count = call.outputs.len() + call.inputs.len() + call.sizes.len() + 2;
         let roomy = self.arguments.filter(|&(_, room)| room >= count);
         let room = count.next_power_of_two().max(16);
@@ -253,7 +213,8 @@ impl<'s, 'a> Part<'s, 'a> {
             true => moved.minimum(CACHED_BYTES).floor_div(4) + CLUSTERED_CYCLES,
             false => PARALLEL_CYCLES.into(),
         };
-        let status = if call.tasks.is_at_most(1) || call.cycles.is_at_most(&repaid) {
+        let alone = call.tasks.is_at_most(1) || call.cycles.is_at_most(&repaid);
+        let status = if alone {
             let zero = self.b.int(0);
             self.b.call(
                 Callee::Local(call.func_name.clone()),
@@ -267,9 +228,10 @@ impl<'s, 'a> Part<'s, 'a> {
                 (self.b.compare(CompareOp::LeUnsigned, cycles, repaid), self.b.int(0));
             let host = self.b.select(small, zero, host);
             let kernel = self.b.pure(Inst::FunctionAddress(call.func_name.clone()), Type::I64);
+            let cycles = if cancellable { cycles } else { zero };
             self.b.call(
                 Callee::Local(SPREAD.to_owned()),
-                &[host, kernel, arguments, record, scratch, stride, tasks],
+                &[host, kernel, arguments, record, scratch, stride, tasks, cycles],
                 Type::I32,
             )
         };
@@ -277,6 +239,11 @@ impl<'s, 'a> Part<'s, 'a> {
         if !planned {
             let cell = self.cell(self.shared.frame.scratch);
             release(&mut self.b, host, cell);
+        }
+        if cancellable && !alone {
+            let (stopped, status) =
+                (self.b.compare_to(CompareOp::Eq, status, STOPPED), self.cancelled());
+            self.fail_if(stopped, status);
         }
         if call.faults > 0 {
             let (failed, status) = (

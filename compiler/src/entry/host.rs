@@ -1,4 +1,4 @@
-//! What the entry function asks of the host: memory, `EnvFunc`s, and whether to stop.
+//! What the entry function asks of the host: memory, `EnvFunc`s, and the key of random numbers.
 
 use std::mem::offset_of;
 
@@ -105,18 +105,17 @@ impl Part<'_, '_> {
         self.allocate(request, "a kernel's scratch", self.shared.frame.scratch)
     }
 
-    pub fn stop_if_cancelled(&mut self) {
-        let flag = field(&mut self.b, self.host, offset_of!(Host, cancel));
-        let (given, status) = (
-            self.b.compare_to(CompareOp::Ne, flag, 0),
-            self.shared.status("the call was cancelled".to_owned()),
-        );
-        let status = self.b.constant(Type::I32, status as u64);
-        self.b.when(given, |b| {
-            let value = b.pinned(Inst::LoadVolatile(flag), Type::I32);
-            let set = b.compare_to(CompareOp::Ne, value, 0);
-            b.fail_if(set, status);
-        });
+    /// Writes the host's key to `to`, and then the count of the stream's earlier keys.
+    pub fn make_key(&mut self, stream: u64, to: Buffer) {
+        let (to, counter) = (self.address(to), self.cell(self.shared.frame.streams[&stream]));
+        let [call, seed] =
+            [0, 8].map(|at| field(&mut self.b, self.host, offset_of!(Host, key) + at));
+        let count = self.b.load(Type::I64, counter);
+        for (at, word) in [(0, call), (8, seed), (16, count)] {
+            self.b.store(Access::at(to, at), word);
+        }
+        let next = self.b.plus(count, 1);
+        self.b.store(counter, next);
     }
 
     fn views(&mut self, buffers: &[Buffer]) -> Var {

@@ -1,10 +1,12 @@
 //! Lowers the sequence to the entry function, and adds the functions that size a call.
 
 mod actions;
+mod checks;
 mod host;
 mod queries;
 mod threads;
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
@@ -22,6 +24,8 @@ struct Frame {
     /// The offsets of the addresses that the host gave. Temporaries come first, then scratch.
     addresses: FxHashMap<Buffer, usize>,
     scratch: usize,
+    /// The offsets of the counts of each stream's random keys.
+    streams: BTreeMap<u64, usize>,
     bytes: usize,
 }
 
@@ -51,7 +55,20 @@ impl Frame {
                 sizes.entry(size.clone()).or_insert(offset);
             }
         }
-        Self { bytes: first + 8 * sizes.len(), sizes: Rc::new(sizes), addresses, scratch }
+        let (mut streams, first) = (BTreeMap::new(), first + 8 * sizes.len());
+        for action in program.actions() {
+            if let Action::MakeKey { stream, .. } = action {
+                let offset = first + 8 * streams.len();
+                streams.entry(*stream).or_insert(offset);
+            }
+        }
+        Self {
+            bytes: first + 8 * streams.len(),
+            sizes: Rc::new(sizes),
+            addresses,
+            scratch,
+            streams,
+        }
     }
 }
 
@@ -68,6 +85,12 @@ struct Shared<'a> {
     parts: usize,
     uses_threads: bool,
     allocates: bool,
+    /// The status of a cancelled call, once it has one.
+    cancelled: Option<i64>,
+    /// The work since the cancel flag was last read.
+    unwatched_cycles: i64,
+    /// Whether a kernel has changed some state.
+    committed: bool,
 }
 
 impl Shared<'_> {
@@ -90,9 +113,13 @@ pub fn add_entry(mut program: Program, cpu: Cpu, options: &Options) -> Program {
         parts: 0,
         uses_threads: false,
         allocates: false,
+        cancelled: None,
+        unwatched_cycles: 0,
+        committed: false,
     };
     let plain = shared.frame.bytes == 8;
     Part::function(&mut shared, if plain { abi::ENTRY } else { "entry_body" }, !plain, |part| {
+        part.stop_if_cancelled(false);
         part.check_sizes();
         part.actions(&program.sequence);
     });
@@ -120,6 +147,9 @@ fn with_frame(shared: &Shared<'_>) -> Function {
         let cell = b.add(frame, offset);
         b.store(Access::at(cell, 0), zero);
     });
+    for &offset in shared.frame.streams.values() {
+        b.store(Access::at(frame, offset as i32), zero);
+    }
     let status = b.call(
         Callee::Local("entry_body".to_owned()),
         &[&parameters[..], &[frame]].concat(),

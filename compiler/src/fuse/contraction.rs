@@ -6,9 +6,11 @@ use tensorkiln_lanes::blocks::Format;
 use tensorkiln_lanes::tile::Kind;
 
 use super::expr::{Element, Expr, Memory, Stage};
-use super::index::{broadcast, complexity, digits, flatten, runs, separate, through_view};
+use super::index::{
+    broadcast, complexity, digits, flatten, may_overflow, runs, separate, through_view,
+};
 use super::kernel::{Body, Product, Role, Stencil};
-use super::{Fuser, MAX_INDEX_ATOMS, Use};
+use super::{Fuser, Use};
 use crate::passes::panel_width;
 use crate::weights::before_reshapes;
 
@@ -29,9 +31,12 @@ impl Fuser<'_> {
     ) -> Element {
         let mut best = (operand, flatten(&index, self.graph.shape(operand)));
         let (mut value, mut index) = (operand, index);
-        while self.graph[value].op.is_view() && complexity(&index) <= MAX_INDEX_ATOMS {
+        while self.graph[value].op.is_view() && complexity(&index) <= self.max_index_atoms {
             (value, index) =
                 (self.graph[value].operands[0], through_view(self.graph, value, &index));
+            if may_overflow(&index, self.graph.shape(value)) {
+                break;
+            }
             let offset = flatten(&index, self.graph.shape(value));
             if accepts(&offset) {
                 best = (value, offset);

@@ -1,6 +1,6 @@
 //! Writes one node as an expression at one index, leaving an open operand for each that it reads.
 
-use tensorkiln_ir::graph::{Binary, Reduction, Tiled};
+use tensorkiln_ir::graph::{Reduction, Tiled};
 use tensorkiln_ir::{DType, Dim, Index, Op, Value};
 
 use super::expr::{Element, Expr, Id};
@@ -24,25 +24,25 @@ impl Fuser<'_> {
         }
     }
 
+    /// How `at` reads the operand of the view `value`.
+    pub(super) fn under_view(&self, value: Value, at: &Use) -> Use {
+        let (covers, repeats) = match &self.graph[value].op {
+            Op::Reshape(_) | Op::Permute(_) => (true, false),
+            Op::Slice { .. } => (false, false),
+            Op::Windows { window, .. } => (false, !window.span().is_at_most(window.stride)),
+            _ => (false, true),
+        };
+        let index = through_view(self.graph, value, &at.index);
+        Use { index, covers: at.covers && covers, repeats: at.repeats || repeats, ..*at }
+    }
+
     /// Fills the open operand `at` with the computation of `value`.
     pub(super) fn expand(&mut self, value: Value, at: Use) {
         let graph = self.graph;
         let (node, site) = (&graph[value], at.site);
         if node.op.is_view() {
-            let (covers, repeats) = match &node.op {
-                Op::Reshape(_) | Op::Permute(_) => (true, false),
-                Op::Slice { .. } => (false, false),
-                Op::Windows { window, .. } => (false, !window.span().is_at_most(window.stride)),
-                _ => (false, true),
-            };
-            let (covers, repeats) = (at.covers && covers, at.repeats || repeats);
-            let index = through_view(graph, value, &at.index);
-            return self.uses[node.operands[0].position()].push(Use {
-                index,
-                covers,
-                repeats,
-                ..at
-            });
+            let inner = self.under_view(value, &at);
+            return self.uses[node.operands[0].position()].push(inner);
         }
         self.note_origin(site.kernel, value);
         self.drafts[site.kernel].awaits_contraction |=
@@ -165,8 +165,7 @@ impl Fuser<'_> {
                 let factor = self.read(operand, index, &like);
                 self.push(at.site, Expr::Apply(Op::Cast(dtype), vec![factor]), dtype)
             });
-        let body =
-            self.push(at.site, Expr::Apply(Op::Binary(Binary::Mul), factors.to_vec()), dtype);
+        let body = self.push(at.site, Expr::Term(factors), dtype);
         Expr::Reduce { reduction: Reduction::Sum, indices: vec![k], body, trace: None }
     }
 
@@ -196,10 +195,7 @@ impl Fuser<'_> {
             let position = self.read(operand, outer.to_vec(), &like);
             let faults = &mut self.drafts[at.site.kernel].faults;
             let origin = &self.graph[value].origin;
-            faults.push(format!(
-                "{origin}: an index is out of range for an axis of size {}",
-                index.extent
-            ));
+            faults.push(format!("{origin}: an index is out of range"));
             let lookup = Expr::Lookup { index, position, fault: faults.len(), body };
             body = self.push(at.site, lookup, self.graph.dtype(data));
         }

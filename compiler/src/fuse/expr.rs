@@ -36,6 +36,9 @@ pub enum Expr {
     Load(Element),
     /// An elementwise primitive.
     Apply(Op, Vec<Id>),
+    /// One term of a matrix product. Unlike a multiplication of the graph's own, it need not be
+    /// rounded before it is added.
+    Term([Id; 2]),
     /// Evaluates the first arm only if `test` is at least 0, and else only the second.
     Choose {
         test: Dim,
@@ -70,7 +73,7 @@ impl Expr {
         match self {
             Self::Literal(_) | Self::Index(_) | Self::Load(_) => Vec::new(),
             Self::Apply(_, operands) => operands.iter_mut().collect(),
-            Self::Choose { arms, .. } => arms.iter_mut().collect(),
+            Self::Term(pair) | Self::Choose { arms: pair, .. } => pair.iter_mut().collect(),
             Self::Lookup { position, body, .. } => vec![position, body],
             Self::Reduce { body, .. } | Self::Keep(_, body) | Self::Same(body) => vec![body],
         }

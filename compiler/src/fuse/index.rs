@@ -1,6 +1,6 @@
 //! Index arithmetic: where a view reads its operand, and what an index says of its variables.
 
-use tensorkiln_ir::{Atom, Dim, Graph, Index, Op, Value};
+use tensorkiln_ir::{Atom, Dim, Graph, Index, Op, Symbol, Value};
 
 /// The size that cost models assume for a symbolic one.
 const USUAL_SIZE: i64 = 64;
@@ -81,6 +81,29 @@ pub fn complexity(index: &[Dim]) -> usize {
     let mut atoms = 0;
     index.iter().for_each(|dim| dim.for_each_atom(|_| atoms += 1));
     atoms
+}
+
+/// Whether code could overflow while it finds the element at `index` of `shape`. In a chain of views,
+/// each division can multiply the numbers in an index, though its value stays small.
+pub fn may_overflow(index: &[Dim], shape: &[Dim]) -> bool {
+    /// How far above a tensor's size its arithmetic may go. With the limit on sizes, that is 2^62.
+    const HEADROOM: f64 = 65536.0;
+    let divides = |dim: &Dim| dim.any_atom(&mut |atom| matches!(atom, Atom::Div(..)));
+    if !index.iter().any(divides) {
+        return index.iter().any(Dim::has_overflowed);
+    }
+    let (offset, count) = (flatten(index, shape), Dim::product(shape));
+    let extents: Vec<Dim> = offset.indices().into_iter().map(|index| index.extent).collect();
+    let mut symbols = offset.symbols();
+    symbols.extend(extents.iter().flat_map(Dim::symbols));
+    symbols.sort_unstable();
+    symbols.dedup();
+    // A polynomial outgrows a tensor's size, if ever, where one named size is as large as can be.
+    symbols.iter().map(Some).chain([None]).any(|large| {
+        let size = |symbol: &Symbol| if Some(symbol) == large { 1e12 } else { 2.0 };
+        let points: f64 = extents.iter().map(|extent| extent.reach(&size)).product();
+        offset.reach(&size) > HEADROOM * count.reach(&size).max(points).max(1e6)
+    })
 }
 
 /// A variable and its stride.

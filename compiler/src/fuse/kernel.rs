@@ -142,8 +142,8 @@ impl Body {
         operands
     }
 
-    /// The named sizes that its code needs.
-    pub fn symbols(&self) -> Vec<Symbol> {
+    /// The sizes and the indices that its code evaluates.
+    fn dims(&self) -> Vec<&Dim> {
         let mut dims: Vec<&Dim> = Vec::new();
         for stage in self.stages() {
             let indices = stage.indices.iter().chain(stage.bound_indices());
@@ -166,7 +166,16 @@ impl Body {
             }
             _ => {}
         }
-        let mut symbols: Vec<Symbol> = dims.into_iter().flat_map(Dim::symbols).collect();
+        dims
+    }
+
+    pub fn has_overflowed(&self) -> bool {
+        self.dims().into_iter().any(Dim::has_overflowed)
+    }
+
+    /// The named sizes that its code needs.
+    pub fn symbols(&self) -> Vec<Symbol> {
+        let mut symbols: Vec<Symbol> = self.dims().into_iter().flat_map(Dim::symbols).collect();
         symbols.sort_unstable();
         symbols.dedup();
         symbols

@@ -27,7 +27,7 @@ use tensorkiln_ir::{Cpu, DType, Dim, Graph, Index, Op, Scalar, Value};
 use self::analysis::Analysis;
 use self::draft::Draft;
 use self::expr::{Element, Expr, Id};
-use self::index::{complexity, estimate, flatten};
+use self::index::{complexity, estimate, flatten, may_overflow};
 use self::kernel::{Kernel, Role};
 use crate::weights::before_reshapes;
 
@@ -61,6 +61,7 @@ struct Use {
 struct Fuser<'a> {
     graph: &'a Graph,
     cpu: &'a Cpu,
+    max_index_atoms: usize,
     analysis: Analysis,
     drafts: Vec<Draft>,
     uses: Vec<Vec<Use>>,
@@ -70,10 +71,25 @@ struct Fuser<'a> {
 
 /// The kernels that compute `graph`, in order. Values that are `precomputed` are only read.
 pub fn fuse(graph: &Graph, cpu: &Cpu, precomputed: &[bool]) -> Vec<Kernel> {
+    let kernels = fuse_within(graph, cpu, precomputed, MAX_INDEX_ATOMS);
+    // Rewriting a kernel's loops can make an index overflow that did not when its views were chosen.
+    match kernels.iter().any(|kernel| kernel.body.has_overflowed()) {
+        true => fuse_within(graph, cpu, precomputed, 0),
+        false => kernels,
+    }
+}
+
+fn fuse_within(
+    graph: &Graph,
+    cpu: &Cpu,
+    precomputed: &[bool],
+    max_index_atoms: usize,
+) -> Vec<Kernel> {
     let count = graph.nodes().len();
     let mut fuser = Fuser {
         graph,
         cpu,
+        max_index_atoms,
         analysis: Analysis::of(graph, precomputed),
         drafts: Vec::new(),
         uses: vec![Vec::new(); count],
@@ -89,7 +105,7 @@ pub fn fuse(graph: &Graph, cpu: &Cpu, precomputed: &[bool]) -> Vec<Kernel> {
                 fuser.need_buffers(value);
                 fuser.load(value, &uses);
             }
-            Op::Input(..) | Op::Result(_) => fuser.load(value, &uses),
+            Op::Input(..) | Op::Result(_) | Op::RandomKey { .. } => fuser.load(value, &uses),
             _ if precomputed[value.position()] => fuser.load(value, &uses),
             _ if uses.is_empty() && fuser.needed_at[value.position()].is_none() => {}
             _ => fuser.place(value, uses),
@@ -165,12 +181,20 @@ impl Fuser<'_> {
         let node = &self.graph[value];
         let needed_at = self.needed_at[value.position()];
         let roomy = |at: &Use| self.drafts[at.site.kernel].size() < MAX_EXPRESSIONS;
-        let plain = uses.iter().all(|at| complexity(&at.index) <= MAX_INDEX_ATOMS);
+        let mut plain = uses.iter().all(|at| complexity(&at.index) <= self.max_index_atoms);
+        if node.op.is_view() && plain {
+            let (source, shape) = (node.operands[0], self.graph.shape(node.operands[0]));
+            let inner: Vec<Use> = uses.iter().map(|at| self.under_view(value, at)).collect();
+            plain = !inner.iter().any(|at| may_overflow(&at.index, shape));
+            if plain && needed_at.is_none() {
+                return self.uses[source.position()].extend(inner);
+            }
+        }
         let free = match node.op {
             Op::Iota(_) | Op::Sizes(_) => true,
             // Along the last axis, its test would differ from lane to lane.
             Op::Pad { axis, .. } => axis + 1 < node.ty.rank() && uses.iter().all(roomy),
-            _ => node.op.is_view() || self.analysis.is_trivial[value.position()],
+            _ => self.analysis.is_trivial[value.position()],
         };
         if free && plain && needed_at.is_none() {
             return uses.into_iter().for_each(|at| self.expand(value, at));

@@ -8,16 +8,17 @@ use super::expr::{Element, Expr, Memory, Stage};
 use super::kernel::{Body, Kernel, Loops, Product};
 
 fn ranges(indices: &[Index]) -> String {
-    let ranges: Vec<String> = indices.iter().map(|i| format!("i{} < {}", i.id, i.extent)).collect();
+    let ranges: Vec<String> =
+        indices.iter().map(|i| format!("i{} < {:#}", i.id, i.extent)).collect();
     ranges.join(", ")
 }
 
 impl Display for Element {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self.memory {
-            Memory::Slot(slot) => write!(f, "slot{slot}[{}]", self.offset),
-            Memory::Local(local) => write!(f, "local{local}[{}]", self.offset),
-            Memory::Staging(region) => write!(f, "staging{region}[{}]", self.offset),
+            Memory::Slot(slot) => write!(f, "slot{slot}[{:#}]", self.offset),
+            Memory::Local(local) => write!(f, "local{local}[{:#}]", self.offset),
+            Memory::Staging(region) => write!(f, "staging{region}[{:#}]", self.offset),
             Memory::Block => f.write_str("sum"),
         }
     }
@@ -30,12 +31,13 @@ impl Display for Stage {
             write!(f, "    e{id}: {dtype} = ")?;
             match expr {
                 Expr::Literal(scalar) => write!(f, "{scalar}"),
-                Expr::Index(dim) => write!(f, "{dim}"),
+                Expr::Index(dim) => write!(f, "{dim:#}"),
                 Expr::Load(element) => write!(f, "{element}"),
                 Expr::Apply(op, ids) => write!(f, "{op}")
                     .and_then(|()| ids.iter().try_for_each(|id| write!(f, " e{id}"))),
+                Expr::Term([a, b]) => write!(f, "term e{a} e{b}"),
                 Expr::Choose { test, arms: [a, b] } => {
-                    write!(f, "if {test} >= 0 then e{a} else e{b}")
+                    write!(f, "if {test:#} >= 0 then e{a} else e{b}")
                 }
                 Expr::Lookup { index, position, body, .. } => {
                     write!(f, "e{body} with i{} = e{position}", index.id)
@@ -86,9 +88,9 @@ impl Display for Kernel {
             },
             Body::RowBlock(parts) => write!(f, "{}{}{}", parts.0, parts.1, parts.2),
             Body::Records { rows, blocks } => {
-                writeln!(f, "  quantize {rows} rows of {blocks} blocks")
+                writeln!(f, "  quantize {rows:#} rows of {blocks:#} blocks")
             }
-            Body::Sort { rows, length } => writeln!(f, "  sort {rows} rows of {length}"),
+            Body::Sort { rows, length } => writeln!(f, "  sort {rows:#} rows of {length:#}"),
         }
     }
 }

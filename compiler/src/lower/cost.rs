@@ -70,8 +70,9 @@ fn stride_of(dim: &Dim, range: &Range, ones: &[Atom], width: usize) -> Option<Di
 /// The cost of evaluating `root` once, on one register or on a scalar.
 fn point(target: &Target, stage: &Stage, root: Id, across: Option<&Across<'_>>) -> f64 {
     let cost = |id: Id| {
-        let across =
-            across.filter(|across| across.varies[id] || !matches!(stage.expr(id), Expr::Apply(..)));
+        let across = across.filter(|across| {
+            across.varies[id] || !matches!(stage.expr(id), Expr::Apply(..) | Expr::Term(_))
+        });
         let lanes = across.map_or(1.0, |_| target.lanes as f64);
         let access = |dim: &Dim, stores: bool| {
             let Some(across) = across else { return 1.0 };
@@ -93,7 +94,7 @@ fn point(target: &Target, stage: &Stage, root: Id, across: Option<&Across<'_>>) 
             Expr::Keep(element, _) => access(&element.offset, true),
             Expr::Apply(op, _) if math(op, stage.dtype(id)).is_some() => MATH,
             Expr::Apply(op, _) if is_scalar_only(op, stage.dtype(id)) => lanes * LIBRARY_CALL,
-            Expr::Apply(..) | Expr::Choose { .. } => 1.0,
+            Expr::Apply(..) | Expr::Term(_) | Expr::Choose { .. } => 1.0,
             Expr::Lookup { position, .. } => match across {
                 Some(across) if across.varies[*position] => f64::INFINITY,
                 _ => 2.0,
@@ -186,7 +187,7 @@ fn work(stage: &Stage, root: Id) -> (Dim, Dim) {
             Expr::Apply(op, _) if is_scalar_only(op, stage.dtype(id)) => {
                 (Dim::ONE, (8 * LIBRARY_CALL as i64).into())
             }
-            Expr::Apply(..) => (Dim::ONE, Dim::ONE),
+            Expr::Apply(..) | Expr::Term(_) => (Dim::ONE, Dim::ONE),
             Expr::Load(_) | Expr::Keep(..) => (Dim::ZERO, 3.into()),
             _ => continue,
         };

@@ -121,7 +121,8 @@ impl Routine {
 pub struct Emitter<'a> {
     pub b: Builder,
     pub target: &'a Target,
-    pub strict: bool,
+    /// The argument that points at the host table.
+    pub host: Access,
     pub sizes: Sizes,
     /// Where each memory starts, and what it holds.
     pub memories: FxHashMap<Memory, (Var, DType)>,
@@ -137,14 +138,14 @@ impl<'a> Emitter<'a> {
     pub fn new(
         b: Builder,
         target: &'a Target,
-        strict: bool,
+        host: Access,
         scratch: Var,
         share: (Var, Var),
     ) -> Self {
         Self {
             b,
             target,
-            strict,
+            host,
             sizes: Sizes::default(),
             memories: FxHashMap::default(),
             context: Context::default(),

@@ -1,8 +1,9 @@
 //! One expression at one point of its loops: a scalar, or a vector where it differs between lanes.
 
-use tensorkiln_ir::graph::{Binary, Reduction, Unary};
+use tensorkiln_ir::abi::Finding;
+use tensorkiln_ir::graph::{Binary, Reduction};
 use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Inst, Type, Var};
-use tensorkiln_ir::{Dim, Index, Op};
+use tensorkiln_ir::{Dim, Index};
 
 use super::convert::literal;
 use super::cost::{Plan, plan};
@@ -52,11 +53,13 @@ impl Emitter<'_> {
                 value
             }
             Expr::Apply(op, operands) => {
-                self.fused_multiply(stage, op, operands).unwrap_or_else(|| {
-                    let values: Vec<Var> =
-                        operands.iter().map(|&operand| self.value(stage, operand)).collect();
-                    self.apply(op, stage.dtype(operands[operands.len() - 1]), &values)
-                })
+                let values: Vec<Var> =
+                    operands.iter().map(|&operand| self.value(stage, operand)).collect();
+                self.apply(op, stage.dtype(operands[operands.len() - 1]), &values)
+            }
+            Expr::Term(factors) => {
+                let [a, b] = factors.map(|factor| self.value(stage, factor));
+                self.binary(Binary::Mul, stage.dtype(id), a, b)
             }
             Expr::Choose { test, arms } => {
                 if let Some(&(_, holds)) =
@@ -84,49 +87,21 @@ impl Emitter<'_> {
 
     /// Binds `index` to `position`, which counts from the end if it is negative.
     fn check_position(&mut self, index: &Index, position: Var, fault: usize) {
-        let (position, extent) = (self.b.extract(position, 0), self.dim(&index.extent));
-        let sign = self.b.immediate(BinaryOp::Shr, position, 63);
+        let (given, extent) = (self.b.extract(position, 0), self.dim(&index.extent));
+        let sign = self.b.immediate(BinaryOp::Shr, given, 63);
         let wrap = self.b.and(sign, extent);
-        let position = self.b.add(position, wrap);
+        let position = self.b.add(given, wrap);
         let outside = self.b.compare(CompareOp::LeUnsigned, extent, position);
         let (status, zero) = (self.b.constant(Type::I32, fault as u64), self.b.int(0));
-        self.b.fail_if(outside, status);
+        let host = self.host;
+        self.b.when(outside, |b| {
+            let host = b.load(Type::I64, host);
+            crate::evidence::leave_if_asked(b, host, Finding::Index, [given, extent]);
+            b.fail_if(outside, status);
+        });
         // Pinned, so that no load through it can move above the check.
         let checked = self.b.pinned(Inst::Binary(BinaryOp::Add, position, zero), Type::I64);
         self.sizes.bind(index, checked);
-    }
-
-    /// The factors of `id`, if it is a float product that only one expression reads.
-    fn factors(&self, stage: &Stage, id: Id) -> Option<[Id; 2]> {
-        let Expr::Apply(Op::Binary(Binary::Mul), factors) = stage.expr(id) else { return None };
-        let reads = stage.exprs[id..]
-            .iter()
-            .flat_map(|(expr, _)| expr.operands())
-            .filter(|&read| read == id);
-        let fuses =
-            stage.dtype(id).is_float() && self.target.cpu.isa.has_fma() && reads.count() == 1;
-        (fuses && !self.context.stored.contains_key(&id)).then(|| [factors[0], factors[1]])
-    }
-
-    fn multiply_add(&mut self, a: Var, b: Var, c: Var) -> Var {
-        let [a, b, c] = self.widen([a, b, c]);
-        self.b.pure(Inst::Fma(a, b, c), self.b.ty(a))
-    }
-
-    fn fused_multiply(&mut self, stage: &Stage, op: &Op, operands: &[Id]) -> Option<Var> {
-        let (Op::Binary(function @ (Binary::Add | Binary::Sub)), false) = (op, self.strict) else {
-            return None;
-        };
-        let (side, factors) =
-            (0..2).find_map(|side| Some((side, self.factors(stage, operands[side])?)))?;
-        let mut values =
-            [factors[0], factors[1], operands[1 - side]].map(|id| self.value(stage, id));
-        if *function == Binary::Sub {
-            let negated = if side == 0 { 2 } else { 1 };
-            values[negated] =
-                self.apply(&Op::Unary(Unary::Neg), stage.dtype(operands[0]), &[values[negated]]);
-        }
-        Some(self.multiply_add(values[0], values[1], values[2]))
     }
 
     /// Evaluates `body`, and combines it into the accumulator if there is one.
@@ -136,12 +111,13 @@ impl Emitter<'_> {
             return None;
         };
         let dtype = stage.dtype(body);
-        let next = match self.factors(stage, body).filter(|_| reduction == Reduction::Sum) {
-            Some(factors) => {
+        let next = match stage.expr(body) {
+            Expr::Term(factors) if dtype.is_float() && self.target.cpu.isa.has_fma() => {
                 let [a, b] = factors.map(|id| self.value(stage, id));
-                self.multiply_add(a, b, so_far)
+                let [a, b, so_far] = self.widen([a, b, so_far]);
+                self.b.pure(Inst::Fma(a, b, so_far), self.b.ty(a))
             }
-            None => {
+            _ => {
                 let value = self.value(stage, body);
                 self.binary(reduction.binary(), dtype, so_far, value)
             }
@@ -163,13 +139,9 @@ impl Emitter<'_> {
         if let (Some(element), [range]) = (trace, &ranges[..]) {
             let start = Some((reduction, identity));
             let total = self.unless_empty(&ranges, start, |e| {
-                e.carry(range, 1, start, |e, so_far| {
-                    let (_, so_far) = so_far?;
-                    let value = e.value(stage, body);
-                    let next = e.binary(reduction.binary(), stage.dtype(body), so_far, value);
-                    e.store(element, next);
-                    Some((reduction, next))
-                })
+                let blocked = reduction == Reduction::Sum && stage.dtype(body).is_float();
+                let blocks = if blocked { &SUM_BLOCKS[..] } else { &[] };
+                e.scan(stage, (body, element), range, blocks, &[], start)
             });
             return total.map_or(identity, |(_, total)| total);
         }
@@ -194,6 +166,39 @@ impl Emitter<'_> {
             }
         }
         accumulator.map_or(identity, |(_, total)| total)
+    }
+
+    /// Stores each running result of `body` to `trace`. A sum starts afresh in nested blocks of
+    /// these `sizes`, and adds the `totals` of the blocks before, outermost first.
+    ///
+    /// A block's last result is the next one's total, so a sum of positive terms never falls.
+    fn scan(
+        &mut self,
+        stage: &Stage,
+        (body, trace): (Id, &Element),
+        range: &Range,
+        sizes: &[usize],
+        totals: &[Var],
+        start: Accumulator,
+    ) -> Accumulator {
+        let Some((&size, smaller)) = sizes.split_first() else {
+            return self.carry(range, 1, start, |e, so_far| {
+                let (reduction, next) = e.accumulate(stage, body, so_far)?;
+                let result = totals.iter().rfold(next, |sum, &total| e.b.add(total, sum));
+                e.store(trace, result);
+                Some((reduction, next))
+            });
+        };
+        if range.length.is_at_most(size) {
+            return self.scan(stage, (body, trace), range, smaller, totals, start);
+        }
+        let block = self.fresh(range.length.ceil_div(size));
+        self.carry(&Range::whole(&block), 1, start, |e, so_far| {
+            let ((sum, total), part) = (so_far?, range.part(&block, size));
+            let totals = [totals, &[total]].concat();
+            let (_, own) = e.scan(stage, (body, trace), &part, smaller, &totals, start)?;
+            Some((sum, e.b.add(total, own)))
+        })
     }
 
     /// Runs a stage over `ranges`, in the way that costs least.

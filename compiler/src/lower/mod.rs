@@ -19,10 +19,12 @@ mod sweep;
 mod tile;
 mod transpose;
 mod winograd;
+mod winograd_outliers;
 
 use tensorkiln_ir::kernel::{Access, Builder, Function, Type};
 use tensorkiln_ir::{DType, Dim, Symbol, Target};
 
+pub use self::cost::totals;
 use self::emitter::Emitter;
 pub use self::emitter::Routine;
 use crate::fuse::expr::Memory;
@@ -60,20 +62,16 @@ pub struct Lowered {
     pub cycles: Dim,
 }
 
-pub fn lower(
-    Blueprint { body, slots }: &Blueprint,
-    name: &str,
-    target: &Target,
-    strict: bool,
-) -> Lowered {
+pub fn lower(Blueprint { body, slots }: &Blueprint, name: &str, target: &Target) -> Lowered {
     let (b, [args, record, scratch, begin, end]) = Builder::new(name, [Type::I64; 5]);
-    let mut e = Emitter::new(b, target, strict, scratch, (begin, end));
+    let buffers = slots.iter().filter(|slot| matches!(slot.0, Source::Argument(_))).count();
+    let sizes = body.symbols();
+    let host = Access::at(args, 8 * (buffers + sizes.len() + 1) as i32);
+    let mut e = Emitter::new(b, target, host, scratch, (begin, end));
     let word = |b: &mut Builder, address, offset: usize| {
         let address = b.plus(address, offset as i64);
         b.load_settled(Type::I64, Access::at(address, 0))
     };
-    let buffers = slots.iter().filter(|slot| matches!(slot.0, Source::Argument(_))).count();
-    let sizes = body.symbols();
     for (position, symbol) in sizes.iter().enumerate() {
         let value = word(&mut e.b, args, 8 * (buffers + position));
         e.sizes.define(symbol.clone(), value);

@@ -43,7 +43,7 @@ fn function_of(stage: &Stage, id: Id) -> Option<Math> {
 
 /// What lies under a choice, a lookup or a reduction is not evaluated once for each lane.
 fn is_plain(stage: &Stage, id: Id) -> bool {
-    matches!(stage.expr(id), Expr::Apply(..) | Expr::Keep(..))
+    matches!(stage.expr(id), Expr::Apply(..) | Expr::Term(_) | Expr::Keep(..))
 }
 
 fn passes(stage: &Stage, body: Id, range: &Range) -> Vec<Pass> {

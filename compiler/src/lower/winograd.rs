@@ -3,6 +3,8 @@
 //! A task takes a block of image tiles and a group of output channels. It transforms the tiles,
 //! multiplies each transformed position by its own weights, transforms back, and runs the
 //! epilogue. All of that stays in the worker's scratch.
+//!
+//! A block that has [outliers](super::winograd_outliers) is convolved directly instead.
 
 use tensorkiln_ir::kernel::{Access, Callee, CompareOp, Lane, Type, Var};
 use tensorkiln_ir::{DType, Dim};
@@ -21,6 +23,19 @@ const BLOCK_TILES: usize = 5 * MAX_ROWS;
 
 /// Added between tiles in scratch, so that their rows do not all fall in one set of the cache.
 const SKEW: usize = 64;
+
+/// What differs between two calls of the tile, by the names of its [`Arguments`].
+struct Multiplication {
+    rows: Dim,
+    a_offset: Dim,
+    b: Var,
+    panel_stride: Dim,
+    /// The weights of the next call, to prefetch.
+    upcoming: Var,
+    c: Var,
+    c_stride: usize,
+    accumulate: Dim,
+}
 
 impl Emitter<'_> {
     pub fn winograd(&mut self, stencil: &Stencil, tile: usize, width: usize) -> Dim {
@@ -44,10 +59,13 @@ impl Emitter<'_> {
         let (pixel, sum_pixel) = (channels * 4, 4 * columns);
         let (input_tile, sum_tile) =
             (&pixel * (side * side) + SKEW, sum_pixel * side * side + SKEW);
-        let (transformed, sums) =
-            (self.reserve(&most * &input_tile), self.reserve(&most * sum_tile));
+        // The direct method uses the same memory for one tap's weights, and for its results.
+        let transformed = self.reserve((&most * &input_tile).maximum(&pixel * columns));
+        let (sums, is_direct) = (self.reserve(&most * sum_tile), Access::at(self.reserve(8), 0));
         let halfway = self.reserve(pixel.maximum(sum_pixel) * (side * side));
-        let (results, row_table) = (self.reserve(sum_pixel * tile * tile), self.reserve(&most * 8));
+        let result_tile = sum_pixel * tile * tile;
+        let (results, row_table) =
+            (self.reserve(result_tile), self.reserve(&most * 8 * tile * tile));
         // These zeros stand for padding, and for the one tap's distance.
         let (zeros, zero, bytes) =
             (self.reserve(&pixel), self.b.constant(Type::I32, 0), self.dim(&pixel));
@@ -56,66 +74,134 @@ impl Emitter<'_> {
         let position_bytes = &pixel * width;
         let panel_bytes = &position_bytes * (side * side);
 
-        self.tasks(&[block.clone(), group.clone()], |e, starts| {
-            e.when(starts, |e| {
-                e.each(&tiles, |e| {
-                    let (to, entry) = (
-                        e.at(transformed, tiles.position() * &input_tile),
-                        e.at(row_table, tiles.position() * 8),
-                    );
-                    e.b.store(Access::at(entry, 0), to);
-                    e.repeat(side, |e, column| {
-                        let at = |row: usize| (&place[1] * tile + row, &place[2] * tile + &column);
-                        let from: Vec<Var> = (0..side)
-                            .map(|row| e.pixel_or(stencil, &place[0], at(row), zeros))
-                            .collect();
-                        let to = e.spaced(halfway, &column * &pixel, &pixel * side, side);
-                        e.transform(matrices.input, &from, &to, channels);
-                    });
-                    e.transform_rows(matrices.input, side, (halfway, to), channels);
-                });
+        // The one tap of each call of the tile is at `zeros`.
+        let multiply = |e: &mut Self, product: &Multiplication| {
+            let Multiplication { rows, a_offset, b, panel_stride, c, c_stride, .. } = product;
+            let panels = (*b, panel_stride);
+            let prefetch = e.prefetch_panels((Kind::Float, width), panels, rows, product.upcoming);
+            let arguments = fields!(Arguments {
+                a_rows: row_table,
+                rows: e.dim(rows),
+                taps: zeros,
+                tap_count: e.dim(1),
+                a_offset: e.dim(a_offset),
+                run: e.dim(channels),
+                a_step: e.dim(4),
+                b: *b,
+                panels: e.dim(outputs.length.ceil_div(width)),
+                panel_stride: e.dim(panel_stride),
+                c: *c,
+                c_stride: e.dim(*c_stride),
+                accumulate: e.dim(&product.accumulate),
+                ahead: prefetch.ahead,
+                ahead_stride: prefetch.ahead_stride,
+                last_ahead: prefetch.last_ahead,
+                pace: prefetch.pace,
+                beside: prefetch.beside,
             });
-            let panels = e.at(weights, Dim::from(&group) * (columns / width) * &panel_bytes);
+            e.call(Routine::Tile { kind: Kind::Float, width, dense: true }, &arguments);
+        };
+        let transform_input = |e: &mut Self| {
+            e.each(&tiles, |e| {
+                let (to, entry) = (
+                    e.at(transformed, tiles.position() * &input_tile),
+                    e.at(row_table, tiles.position() * 8),
+                );
+                e.b.store(Access::at(entry, 0), to);
+                e.repeat(side, |e, column| {
+                    let at = |row: usize| (&place[1] * tile + row, &place[2] * tile + &column);
+                    let from: Vec<Var> = (0..side)
+                        .map(|row| e.pixel_or(stencil, &place[0], at(row), zeros))
+                        .collect();
+                    let to = e.spaced(halfway, &column * &pixel, &pixel * side, side);
+                    e.transform(matrices.input, &from, &to, channels);
+                });
+                e.transform_rows(matrices.input, side, (halfway, to), channels);
+            });
+        };
+        let multiply_positions = |e: &mut Self, panels: Var| {
             e.repeat(side * side, |e, position| {
                 let b = e.at(panels, &position * &position_bytes);
-                let upcoming = e.at(b, &position_bytes);
-                let prefetch = e.prefetch_panels(
-                    (Kind::Float, width),
-                    (b, &panel_bytes),
-                    &tiles.length,
-                    upcoming,
-                );
-                let arguments = fields!(Arguments {
-                    a_rows: row_table,
-                    rows: e.dim(&tiles.length),
-                    taps: zeros,
-                    tap_count: e.dim(1),
-                    a_offset: e.dim(&position * &pixel),
-                    run: e.dim(channels),
-                    a_step: e.dim(4),
-                    b: b,
-                    panels: e.dim(outputs.length.ceil_div(width)),
-                    panel_stride: e.dim(&panel_bytes),
+                let product = Multiplication {
+                    rows: tiles.length.clone(),
+                    a_offset: &position * &pixel,
+                    b,
+                    panel_stride: panel_bytes.clone(),
+                    upcoming: e.at(b, &position_bytes),
                     c: e.at(sums, position * sum_pixel),
-                    c_stride: e.dim(sum_tile),
-                    accumulate: e.dim(0),
-                    ahead: prefetch.ahead,
-                    ahead_stride: prefetch.ahead_stride,
-                    last_ahead: prefetch.last_ahead,
-                    pace: prefetch.pace,
-                    beside: prefetch.beside,
+                    c_stride: sum_tile,
+                    accumulate: Dim::ZERO,
+                };
+                multiply(e, &product);
+            });
+        };
+        // Each output pixel is a row, and the sums are laid out as [tile, pixel, channel].
+        let multiply_taps = |e: &mut Self, panels: Var| {
+            let recipes = e.tap_recipes(&matrices, &position_bytes);
+            e.repeat(9, |e, tap| {
+                e.repeat(outputs.length.ceil_div(width), |e, panel| {
+                    let from = e.at(panels, &panel * &panel_bytes);
+                    let to = e.at(transformed, &panel * &position_bytes);
+                    e.recover_tap((recipes, &tap), (from, to), channels * width);
                 });
-                e.call(Routine::Tile { kind: Kind::Float, width, dense: true }, &arguments);
+                e.each(&tiles, |e| {
+                    e.repeat(tile * tile, |e, output| {
+                        let row = &place[1] * tile + output.floor_div(tile) + tap.floor_div(3);
+                        let column = &place[2] * tile + output.modulo(tile) + tap.modulo(3);
+                        let from = e.pixel_or(stencil, &place[0], (row, column), zeros);
+                        let entry = e.at(row_table, (tiles.position() * tile * tile + output) * 8);
+                        e.b.store(Access::at(entry, 0), from);
+                    });
+                });
+                let product = Multiplication {
+                    rows: &tiles.length * tile * tile,
+                    a_offset: Dim::ZERO,
+                    b: transformed,
+                    panel_stride: position_bytes.clone(),
+                    upcoming: transformed,
+                    c: sums,
+                    c_stride: sum_pixel,
+                    accumulate: tap.minimum(1),
+                };
+                multiply(e, &product);
+            });
+        };
+        let transform_output = |e: &mut Self| {
+            let from = e.at(sums, tiles.position() * sum_tile);
+            e.repeat(side, |e, column| {
+                let from = e.spaced(from, &column * sum_pixel, (sum_pixel * side).into(), side);
+                let to = e.spaced(halfway, &column * sum_pixel, (sum_pixel * side).into(), tile);
+                e.transform(matrices.output, &from, &to, &columns.into());
+            });
+            e.transform_rows(matrices.output, tile, (halfway, results), &columns.into());
+        };
+
+        self.tasks(&[block.clone(), group.clone()], |e, starts| {
+            e.when(starts, |e| {
+                let outliers = e.count_outliers(stencil, tile, &tiles, &place);
+                e.b.store(is_direct, outliers);
+                let none = e.b.compare_to(CompareOp::Eq, outliers, 0);
+                e.when(none, transform_input);
+            });
+            let outliers = e.b.load(Type::I32, is_direct);
+            let direct = e.b.compare_to(CompareOp::Ne, outliers, 0);
+            let panels = e.at(weights, Dim::from(&group) * (columns / width) * &panel_bytes);
+            e.branch(direct, |e, direct| {
+                if direct {
+                    multiply_taps(e, panels)
+                } else {
+                    multiply_positions(e, panels)
+                }
+                Vec::new()
             });
             e.each(&tiles, |e| {
-                let from = e.at(sums, tiles.position() * sum_tile);
-                e.repeat(side, |e, column| {
-                    let from = e.spaced(from, &column * sum_pixel, (sum_pixel * side).into(), side);
-                    let to =
-                        e.spaced(halfway, &column * sum_pixel, (sum_pixel * side).into(), tile);
-                    e.transform(matrices.output, &from, &to, &columns.into());
-                });
-                e.transform_rows(matrices.output, tile, (halfway, results), &columns.into());
+                let results = e.branch(direct, |e, direct| {
+                    if direct {
+                        return vec![e.at(sums, tiles.position() * result_tile)];
+                    }
+                    transform_output(e);
+                    vec![results]
+                })[0];
                 let at = [0, 1, 2].map(|axis| e.fresh(&grid[axis]));
                 e.bind_digits(&at, &Dim::from(&number));
                 let which = e.dim(&at[0]);

@@ -6,11 +6,13 @@ use tensorkiln_ir::{Array, Cpu, DType, Dim, Op, Result, Value};
 use super::pack;
 use super::rewriter::Rewriter;
 
-/// The three matrices of one variant, row by row. Each is applied along both axes.
+/// The matrices of one variant, row by row. Each is applied along both axes.
 pub struct Transforms {
     pub input: &'static [&'static [f32]],
     pub filter: &'static [[f64; 3]],
     pub output: &'static [&'static [f32]],
+    /// Undoes `filter`: each tap as a sum of transformed positions, with their factors.
+    pub taps: [&'static [(usize, f32)]; 3],
 }
 
 impl Transforms {
@@ -26,6 +28,7 @@ impl Transforms {
                 ],
                 filter: &[[1., 0., 0.], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0., 0., 1.]],
                 output: &[&[1., 1., 1., 0.], &[0., 1., -1., 1.]],
+                taps: [&[(0, 1.)], &[(1, 1.), (2, -1.)], &[(3, 1.)]],
             };
         }
         Self {
@@ -51,6 +54,7 @@ impl Transforms {
                 &[0., 1., 1., 4., 4., 0.],
                 &[0., 1., -1., 8., -8., 1.],
             ],
+            taps: [&[(0, 4.)], &[(2, 3.), (1, -3.)], &[(5, 1.)]],
         }
     }
 }

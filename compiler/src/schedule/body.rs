@@ -10,11 +10,16 @@ use tensorkiln_ir::{Dim, Graph, Op, Result, Symbol, TensorType, Value};
 
 use super::{Scheduler, buffer_operands, is_late};
 use crate::fuse::fuse;
+use crate::fuse::index::estimate;
 use crate::fuse::kernel::{Kernel, Role};
+use crate::lower::totals;
 use crate::weights::{before_reshapes, precomputed};
 
 /// The last use of a value that the graph yields.
 const YIELDED: usize = usize::MAX;
+
+/// A call that has only so much left to do need not stop for a cancel.
+const FINAL_CYCLES: f64 = 1e6;
 
 pub struct Body<'s, 'a> {
     pub scheduler: &'s mut Scheduler<'a>,
@@ -101,6 +106,7 @@ impl<'s, 'a> Body<'s, 'a> {
             .iter()
             .flat_map(|kernel| writes(kernel).map(move |value| (value, kernel)))
             .collect();
+        let later_work = self.work_before_commit();
         for (position, (output, &buffer)) in graph.outputs.iter().zip(outputs).enumerate() {
             let value = before_reshapes(graph, output.value);
             let Some(kernel) = writers.get(&value).filter(|_| !is_late(&graph[output.value].ty))
@@ -112,12 +118,32 @@ impl<'s, 'a> Body<'s, 'a> {
                     let old = graph.inputs[state.input].value;
                     let dead = self.last_use[old.position()] <= kernel.root.position()
                         && reads(kernel).all(|read| read != old);
-                    dead && (state.append_only || (last_fault < Some(kernel.root) && !allocates))
+                    // Once state has changed, the call must end, and can no longer be cancelled.
+                    let copy = estimate(&graph[old].ty.bytes());
+                    let ends_soon = later_work[&kernel.root] <= (8.0 * copy).max(FINAL_CYCLES);
+                    let succeeds = last_fault < Some(kernel.root) && !allocates && ends_soon;
+                    dead && (state.append_only || succeeds)
                 });
             if safe {
                 self.destinations.entry(value).or_insert(buffer);
             }
         }
+    }
+
+    /// For each kernel, the cycles of the later ones that do not write state.
+    fn work_before_commit(&self) -> FxHashMap<Value, f64> {
+        let graph = self.graph;
+        let outputs = graph.states.iter().map(|state| graph.outputs[state.output].value);
+        let states: FxHashSet<Value> = outputs.map(|value| before_reshapes(graph, value)).collect();
+        let kernels = self.kernels.iter().rev().filter(|_| !states.is_empty());
+        let sums = kernels.scan(0.0, |later, kernel| {
+            let own = match writes(kernel).any(|value| states.contains(&value)) {
+                true => 0.0,
+                false => estimate(&totals(&kernel.body, self.scheduler.target).1),
+            };
+            Some((kernel.root, std::mem::replace(later, *later + own)))
+        });
+        sums.collect()
     }
 
     /// Schedules every node, and gives the buffers of the graph's outputs.
@@ -140,7 +166,7 @@ impl<'s, 'a> Body<'s, 'a> {
                 let taken = results.remove(&value).unwrap_or_default();
                 for (position, buffer) in buffers.into_iter().enumerate() {
                     let named = taken.iter().find(|(wanted, _)| *wanted == position);
-                    let own = matches!(graph[value].op, Op::DefineSize(_)).then_some(value);
+                    let own = graph[value].op.results().is_none().then_some(value);
                     match named.map(|&(_, result)| result).or(own) {
                         Some(result) => _ = self.buffers.insert(result, buffer),
                         None => self.destroy(buffer),
@@ -235,7 +261,7 @@ impl<'s, 'a> Body<'s, 'a> {
     }
 
     /// Checks `guard` now, or once all of its sizes have values.
-    fn check(&mut self, guard: Guard) {
+    pub fn check(&mut self, guard: Guard) {
         let symbols = guard.condition.dims().map(Dim::symbols).concat();
         if let Some(missing) = symbols
             .into_iter()

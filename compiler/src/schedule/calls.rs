@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::program::{Action, Blob, Buffer, Call};
-use tensorkiln_ir::{Array, Dim, Graph, Program, Result, Target, Value};
+use tensorkiln_ir::{Array, Dim, Graph, Program, Result, Target, Value, ensure};
 
 use super::Scheduler;
 use crate::fuse::expr::Expr;
@@ -29,14 +29,14 @@ pub struct Calls {
 impl Calls {
     /// Lowers the kernels into `program`, with each micro-kernel that they call, and tells the calls
     /// what their functions need.
-    pub fn finish(self, program: &mut Program, target: &Target, strict: bool, share: Share<'_>) {
+    pub fn finish(self, program: &mut Program, target: &Target, share: Share<'_>) {
         let mut kernels: Vec<_> = self.known.iter().collect();
         kernels.sort_unstable_by_key(|&(_, &number)| number);
         let results: Vec<_> = kernels.iter().map(|_| OnceLock::new()).collect();
         share(kernels.len(), &|number| {
             let blueprint = kernels[number].0;
             let name = name_of(&blueprint.body, number);
-            results[number].get_or_init(|| lower(blueprint, &name, target, strict));
+            results[number].get_or_init(|| lower(blueprint, &name, target));
         });
         let all: Vec<Lowered> = results.into_iter().filter_map(OnceLock::into_inner).collect();
         let by_name = all.iter().map(|lowered| (&*lowered.function.name, lowered)).collect();
@@ -112,6 +112,8 @@ impl Scheduler<'_> {
         kernel: Kernel,
         buffer: &dyn Fn(Value) -> Option<Buffer>,
     ) -> Result<Action> {
+        let origin = &graph[kernel.root].origin;
+        ensure!(!kernel.body.has_overflowed(), "{origin}: an index is too large to compute");
         let param_start_offset = self.program.params.len();
         let with_role = |role: Role| kernel.slots.iter().filter(move |slot| slot.1 == role);
         let outputs: Vec<Buffer> =

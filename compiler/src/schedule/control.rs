@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tensorkiln_ir::graph::HostCall;
+use tensorkiln_ir::graph::{Condition, Guard, HostCall};
 use tensorkiln_ir::program::{Action, Buffer, Place};
 use tensorkiln_ir::{Dim, Graph, Op, Result, Symbol, TensorType, Value};
 
@@ -36,18 +36,20 @@ impl Body<'_, '_> {
         };
         Ok(Some(match &node.op {
             Op::DefineSize(size) => {
-                let range = size
-                    .bound()
-                    .map_or("negative".to_owned(), |bound| format!("outside 0 to {bound}"));
-                let status = self
-                    .scheduler
-                    .status(format!("{}: a size or a position is {range}", node.origin));
+                let message = format!("{}: a size or a position is out of range", node.origin);
+                let status = self.scheduler.status(message);
                 let from = self.duplicate(operands(self)[0]);
                 self.actions.push(Action::ReadSize { size: size.clone(), from, status });
                 self.define(std::slice::from_ref(size));
                 vec![from]
             }
             Op::If { bodies, results } => self.branch(value, bodies, results, &operands(self))?,
+            &Op::RandomKey { stream } => {
+                let to = self.create(&node.ty);
+                self.actions.push(Action::MakeKey { stream, to });
+                self.scheduler.program.is_random = true;
+                vec![to]
+            }
             Op::While(body) => self.repeat(value, body, &operands(self))?,
             Op::Call(call) => self.call_host(value, call),
             _ => return Ok(None),
@@ -55,6 +57,14 @@ impl Body<'_, '_> {
     }
 
     fn set_sizes(&mut self, sizes: Vec<(Symbol, Dim)>) {
+        // Memory is planned at the bounds, so none is taken on trust.
+        for (size, value) in &sizes {
+            if let Some(bound) = size.bound() {
+                let condition = Condition::AtMost(value.clone(), bound.clone());
+                let message = "a size that a branch or a loop yields exceeds its bound".into();
+                self.check(Guard { condition, message });
+            }
+        }
         if !sizes.is_empty() {
             self.actions.push(Action::SetSizes(sizes));
         }

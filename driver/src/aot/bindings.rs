@@ -1,7 +1,6 @@
 //! A safe Rust interface to an object with embedded params, for a crate that builds its model.
 
-use tensorkiln_ir::program::Signature;
-use tensorkiln_ir::{DType, Dim, TensorType};
+use tensorkiln_ir::{DType, Dim, Program, TensorType};
 
 /// Types that Rust lacks, or whose bytes it restricts, are passed as their bits.
 fn element(dtype: DType) -> &'static str {
@@ -12,7 +11,8 @@ fn element(dtype: DType) -> &'static str {
     }
 }
 
-pub(super) fn text(signature: &Signature, name: &str) -> String {
+pub(super) fn text(program: &Program, name: &str) -> String {
+    let signature = &program.signature;
     let (mut docs, mut parameters, mut checks) = (String::new(), String::new(), String::new());
     let mut describe = |argument: &str, (name, ty): &(String, TensorType), reference: &str| {
         docs += &format!(
@@ -46,6 +46,7 @@ pub(super) fn text(signature: &Signature, name: &str) -> String {
     include_str!("template.rs.in")
         .replace("@name@", name)
         .replace("@dims@", &sizes.len().to_string())
+        .replace("@random@", &program.is_random.to_string())
         .replace("@parameters@", &parameters)
         .replace("@checks@", &checks)
         .replace("@inputs@", &inputs.join(", "))

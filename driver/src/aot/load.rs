@@ -97,6 +97,7 @@ fn program(params: &ParamsFile) -> Option<(Program, Vec<Bytes>, Isa)> {
         blobs: blobs.iter().cloned().map(Blob::Original).collect(),
         faults: all(params.list("faults"), |message| message.as_str().map(str::to_owned))?,
         host_calls,
+        is_random: params.description["random"] == true,
         ..Program::default()
     };
     Some((

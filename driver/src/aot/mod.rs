@@ -79,7 +79,7 @@ pub fn build(graph: &Graph, request: &Request) -> Result<Artifacts> {
     let (params, layout) = params::assemble(&program, &blobs.finish(), request);
 
     let header = header::text(&program, &layout, request);
-    let bindings = embed.then(|| bindings::text(&program.signature, name));
+    let bindings = embed.then(|| bindings::text(&program, name));
     let (embedded, params) = if embed { (Some(params), None) } else { (None, Some(params)) };
     interface::add(&mut program, name, &layout, embedded);
     let stubs = supported::add(&mut program.module, &format!("{name}_supported"), machine);

@@ -93,6 +93,7 @@ fn describe(program: &Program, blobs: &[(usize, usize)], request: &Request) -> V
         "blobs": Value::from_iter(blobs.iter().map(|(offset, bytes)| json!({"offset": offset, "bytes": bytes}))),
         "env_funcs": Value::from_iter(env_funcs),
         "faults": program.faults,
+        "random": program.is_random,
     })
 }
 

@@ -69,6 +69,9 @@ typedef struct tk_host {
   void *(*allocate)(void *context, size_t bytes, int64_t output, const int64_t *shape, size_t rank);
   /* Takes back a temporary. Each is released, whether the call succeeds or fails. */
   void (*release)(void *context, void *memory);
+  /* Equal keys give equal random numbers. Count the calls in key[0], and put a seed of your own in
+   * key[1] for the operators that were built with none. */
+  uint64_t key[2];
 } tk_host;
 
 #endif

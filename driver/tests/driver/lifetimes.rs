@@ -100,3 +100,78 @@ fn idle_workers_sleep_and_a_forked_child_has_its_own() {
         assert_eq!(status, 0);
     }
 }
+
+/// Runs `work` in a child of `fork`, and gives whether it ended by itself and held.
+fn holds_in_a_child(work: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child leaves without running the parent's handlers.
+    unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            libc::alarm(300);
+            let held = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+            libc::_exit(i32::from(held.ok() != Some(true)));
+        }
+        libc::waitpid(child, &mut status, 0);
+        status == 0
+    }
+}
+
+#[test]
+#[cfg(feature = "llvm")]
+fn tiering_survives_a_fork_and_leaves_no_thread() {
+    if !alone("tiering_survives_a_fork_and_leaves_no_thread") {
+        return;
+    }
+    let (graph, inputs) = (dense(0), dense_inputs(7));
+    let (start, wanted) =
+        (|| compile(&graph, &options(Backend::Tiered, 1)).unwrap(), expected(&graph, &inputs));
+    let functions = [start(), start(), start()];
+    assert!(holds_in_a_child(|| {
+        let upgraded = |compiled: &tensorkiln_driver::Compiled| {
+            compiled.wait().is_ok()
+                && compiled.backend() == Backend::Llvm
+                && contents(&compiled.call(&inputs).unwrap()) == wanted
+        };
+        upgraded(&functions[2]) && upgraded(&start())
+    }));
+    drop((functions, start()));
+    // A thread that has been joined may be listed for a moment more, but it has no memory.
+    for task in fs::read_dir("/proc/self/task").unwrap() {
+        let status = fs::read_to_string(task.unwrap().path().join("status")).unwrap_or_default();
+        assert!(!(status.contains("tensorkiln-llvm") && status.contains("VmSize")), "{status}");
+    }
+}
+
+#[test]
+fn a_ban_on_executable_memory_is_an_error() {
+    if !alone("a_ban_on_executable_memory_is_an_error") {
+        return;
+    }
+    const PR_SET_MDWE: libc::c_int = 65;
+    // SAFETY: it only takes a right from this process.
+    if unsafe { libc::prctl(PR_SET_MDWE, 1_u64, 0_u64, 0_u64, 0_u64) } != 0 {
+        return eprintln!("skipped: this kernel has no PR_SET_MDWE");
+    }
+    for backend in backends() {
+        let error = compile(&scale(2.0), &options(backend, 1)).map(drop).unwrap_err().to_string();
+        assert!(error.contains("code") && error.contains("denied"), "{error}");
+    }
+}
+
+#[test]
+fn too_little_memory_to_compile_is_an_error() {
+    // An emulator does not pass the limit on.
+    if !crate::fences() || !alone("too_little_memory_to_compile_is_an_error") {
+        return;
+    }
+    let graph = dense(0);
+    assert!(holds_in_a_child(|| {
+        let counts = fs::read_to_string("/proc/self/statm").unwrap();
+        let mapped = 4096 * counts.split(' ').next().unwrap().parse::<u64>().unwrap();
+        let limit = libc::rlimit { rlim_cur: mapped, rlim_max: mapped };
+        // SAFETY: it only limits this child.
+        unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) };
+        let refusal = compile(&graph, &options(Backend::Cranelift, 1)).err();
+        refusal.is_some_and(|error| error.to_string().contains("not enough memory to compile"))
+    }));
+}

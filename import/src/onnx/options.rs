@@ -17,8 +17,8 @@ pub struct Options {
     pub shapes: Vec<(String, Vec<Dim>)>,
     /// Values for inputs, which then are constants and no longer inputs of the graph.
     pub constants: Vec<(String, Array)>,
-    /// Seeds the random operators that have no seed of their own.
-    pub seed: u64,
+    /// Seeds the random operators that have no seed of their own. Without it, each call has a new one.
+    pub seed: Option<u64>,
     /// Keeps quantize and dequantize pairs as written, instead of multiplying in integers.
     pub strict: bool,
     /// Stands in for operators that the importer does not know.

@@ -5,12 +5,20 @@ use std::ops::{Add, Mul, Neg, Sub};
 use super::{Atom, Dim, Term};
 
 impl Dim {
+    /// `work`, unless it or either operand overflows.
+    pub(super) fn checked(&self, other: &Dim, work: impl FnOnce() -> Option<Dim>) -> Dim {
+        let exact = !self.has_overflowed() && !other.has_overflowed();
+        exact.then(work).flatten().unwrap_or_else(Dim::overflow)
+    }
+
     fn plus(&self, other: &Dim) -> Dim {
-        let constant = self.constant.saturating_add(other.constant);
-        match (&self.terms, &other.terms) {
-            (terms, None) | (None, terms) => Dim { terms: terms.clone(), constant },
-            (Some(a), Some(b)) => Dim::from_terms([&a[..], &b[..]].concat(), constant),
-        }
+        self.checked(other, || {
+            let constant = self.constant.checked_add(other.constant)?;
+            Some(match (&self.terms, &other.terms) {
+                (terms, None) | (None, terms) => Dim { terms: terms.clone(), constant },
+                (Some(a), Some(b)) => Dim::from_terms([&a[..], &b[..]].concat(), constant),
+            })
+        })
     }
 
     fn minus(&self, other: &Dim) -> Dim {
@@ -18,18 +26,20 @@ impl Dim {
     }
 
     fn scaled(&self, by: i64) -> Dim {
+        let fits = |term: &Term| term.coefficient.checked_mul(by).is_some();
         let scale = |term: &Term| Term {
             factors: term.factors.clone(),
-            coefficient: term.coefficient.saturating_mul(by),
+            coefficient: term.coefficient * by,
         };
-        match by {
-            0 => Dim::ZERO,
-            1 => self.clone(),
-            _ => Dim {
+        self.checked(self, || match by {
+            0 => Some(Dim::ZERO),
+            1 => Some(self.clone()),
+            _ if !self.terms().iter().all(fits) => None,
+            _ => Some(Dim {
                 terms: self.terms.as_ref().map(|terms| terms.iter().map(scale).collect()),
-                constant: self.constant.saturating_mul(by),
-            },
-        }
+                constant: self.constant.checked_mul(by)?,
+            }),
+        })
     }
 
     fn times(&self, other: &Dim) -> Dim {
@@ -38,16 +48,18 @@ impl Dim {
             (Some(by), _) => return other.scaled(by),
             _ => {}
         }
-        let mut terms = Vec::new();
-        for a in self.all_terms() {
-            for mut b in other.all_terms() {
-                b.factors.extend_from_slice(&a.factors);
-                b.factors.sort_unstable();
-                b.coefficient = b.coefficient.saturating_mul(a.coefficient);
-                terms.push(b);
+        self.checked(other, || {
+            let mut terms = Vec::new();
+            for a in self.all_terms() {
+                for mut b in other.all_terms() {
+                    b.factors.extend_from_slice(&a.factors);
+                    b.factors.sort_unstable();
+                    b.coefficient = b.coefficient.checked_mul(a.coefficient)?;
+                    terms.push(b);
+                }
             }
-        }
-        Dim::from_terms(terms, 0)
+            Some(Dim::from_terms(terms, 0))
+        })
     }
 
     /// The lesser of two.
@@ -74,6 +86,7 @@ impl Dim {
     pub fn broadcast(&self, other: &Dim) -> Dim {
         let (a, b) = sorted(self.clone(), other.clone());
         match () {
+            () if a.has_overflowed() || b.has_overflowed() => Dim::overflow(),
             () if a == 1 || b.absorbs(&a) => b,
             () if b == 1 || a.absorbs(&b) || a.as_const().is_some() => a,
             () if b.as_const().is_some() => b,
@@ -141,7 +154,10 @@ impl std::iter::Sum for Dim {
         let (mut terms, mut constant) = (Vec::new(), 0i64);
         for dim in dims {
             terms.extend_from_slice(dim.terms());
-            constant = constant.saturating_add(dim.constant);
+            match constant.checked_add(dim.constant) {
+                Some(sum) if !dim.has_overflowed() => constant = sum,
+                _ => return Dim::overflow(),
+            }
         }
         Dim::from_terms(terms, constant)
     }

@@ -14,9 +14,6 @@ const FUEL: u32 = 48;
 /// does not keep it small.
 const GROWTH: usize = 64;
 
-/// Beyond this a coefficient may have saturated, and algebra on it is no longer exact.
-const EXACT: u64 = 1 << 62;
-
 impl Atom {
     pub(super) fn is_non_negative(&self) -> bool {
         Lemmas::default().atom_holds(self)
@@ -45,7 +42,10 @@ impl Dim {
 
     /// Whether this is proved to differ from `other`.
     pub fn differs_from(&self, other: &Dim) -> bool {
-        (self + 1).is_at_most(other) || (other + 1).is_at_most(self)
+        match (self.as_const(), other.as_const()) {
+            (Some(a), Some(b)) => a != b,
+            _ => (self + 1).is_at_most(other) || (other + 1).is_at_most(self),
+        }
     }
 
     /// An upper bound that mentions no late size and no loop variable, if one is known.
@@ -54,7 +54,7 @@ impl Dim {
     }
 
     fn extreme(&self, upper: bool) -> Option<Dim> {
-        let mut sum = Dim::from(self.constant);
+        let mut sum = if self.has_overflowed() { self.clone() } else { self.constant.into() };
         for term in self.terms() {
             let upper = upper == (term.coefficient > 0);
             let mut product = Dim::from(term.coefficient);
@@ -144,18 +144,16 @@ impl Search<'_> {
         if let Some(value) = dim.as_const() {
             return value >= 0;
         }
+        if dim.has_overflowed() {
+            return false;
+        }
         let plain = |term: &Term| {
             term.coefficient > 0 && term.factors.iter().all(|atom| self.lemmas.atom_holds(atom))
         };
         if dim.constant >= 0 && dim.terms().iter().all(plain) {
             return true;
         }
-        let huge = dim.all_terms().any(|term| term.coefficient.unsigned_abs() >= EXACT);
-        if self.fuel == 0
-            || dim.factor_count() > self.most_factors
-            || huge
-            || has_counterexample(dim)
-        {
+        if self.fuel == 0 || dim.factor_count() > self.most_factors || has_counterexample(dim) {
             return false;
         }
         self.fuel -= 1;

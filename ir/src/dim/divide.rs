@@ -14,8 +14,10 @@ impl Dim {
             (Some(a), Some(b)) => return a.div_euclid(b).into(),
             _ => {}
         }
-        let (quotient, rest) = self.split_multiples(&divisor);
-        quotient + rest.divide_rest(divisor)
+        self.checked(&divisor, || {
+            let (quotient, rest) = self.split_multiples(&divisor);
+            Some(quotient + rest.divide_rest(divisor.clone()))
+        })
     }
 
     /// Division rounded up.
@@ -43,7 +45,10 @@ impl Dim {
 
     /// `(q, r)` such that this is `q * divisor + r`, with the terms that are multiples in `q`.
     fn split_multiples(&self, divisor: &Dim) -> (Dim, Dim) {
-        let Some(lead) = divisor.all_terms().max_by_key(|term| term.factors.len()) else {
+        let exact = !self.has_overflowed() && !divisor.has_overflowed();
+        let Some(lead) =
+            divisor.all_terms().max_by_key(|term| term.factors.len()).filter(|_| exact)
+        else {
             return (Dim::ZERO, self.clone());
         };
         if let Some(by @ 1..) = divisor.as_const() {
@@ -60,7 +65,7 @@ impl Dim {
             let current = rest.all_terms().find(|term| term.factors == candidate.factors);
             let Some(part) = current.and_then(|term| divide_term(term, &lead)) else { continue };
             let smaller = &rest - &part * divisor;
-            if smaller.terms().len() < rest.terms().len() {
+            if smaller.terms().len() < rest.terms().len() && !smaller.has_overflowed() {
                 (quotient, rest) = (quotient + part, smaller);
             }
         }
@@ -77,7 +82,10 @@ impl Dim {
             if let ([Atom::Div(a, b)], 1) = (&term.factors[..], term.coefficient) {
                 let others = self - Dim::from(term.clone());
                 if others == 0 || b.as_const().is_some() {
-                    return (a + others * b).floor_div(b * divisor);
+                    let merged = (a + others * b).floor_div(b * &divisor);
+                    if !merged.has_overflowed() {
+                        return merged;
+                    }
                 }
             }
         }

@@ -88,7 +88,10 @@ pub struct Term {
     pub coefficient: i64,
 }
 
-/// A symbolic integer. Arithmetic saturates, so an absurd size stays absurd and is refused.
+/// A symbolic integer.
+///
+/// Arithmetic whose numbers leave the range of `i64` gives a value that
+/// [has overflowed](Dim::has_overflowed), as does any further arithmetic on that.
 #[derive(Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Dim {
     terms: Option<Arc<[Term]>>,
@@ -104,6 +107,17 @@ impl Dim {
     /// The size called `name` among the inputs' shapes.
     pub fn named(name: &str) -> Self {
         Symbol::new(name).into()
+    }
+
+    /// It has an empty list of terms, as no other has, and to what only adds up terms it is huge.
+    fn overflow() -> Self {
+        Self { terms: Some(Arc::new([])), constant: i64::MAX }
+    }
+
+    /// Whether the true value has been lost. Nothing is proved of such a size, it has no value, and
+    /// no graph and no kernel may hold one.
+    pub fn has_overflowed(&self) -> bool {
+        self.terms.as_ref().is_some_and(|terms| terms.is_empty())
     }
 
     /// The terms, without the constant one.
@@ -149,20 +163,28 @@ impl Dim {
 
     /// Sorts and merges `terms`; those without factors join the constant.
     fn from_terms(mut terms: Vec<Term>, mut constant: i64) -> Self {
+        let mut overflowed = false;
+        let mut add = |sum: &mut i64, more: i64| match sum.checked_add(more) {
+            Some(exact) => *sum = exact,
+            None => overflowed = true,
+        };
         terms.sort_unstable_by(|a, b| a.factors.cmp(&b.factors));
         terms.dedup_by(|next, kept| {
             let alike = next.factors == kept.factors;
             if alike {
-                kept.coefficient = kept.coefficient.saturating_add(next.coefficient);
+                add(&mut kept.coefficient, next.coefficient);
             }
             alike
         });
         terms.retain(|term| {
             if term.factors.is_empty() {
-                constant = constant.saturating_add(term.coefficient);
+                add(&mut constant, term.coefficient);
             }
             term.coefficient != 0 && !term.factors.is_empty()
         });
+        if overflowed {
+            return Self::overflow();
+        }
         Self { terms: (!terms.is_empty()).then(|| terms.into()), constant }
     }
 
@@ -187,7 +209,7 @@ impl From<i32> for Dim {
 
 impl From<usize> for Dim {
     fn from(constant: usize) -> Self {
-        i64::try_from(constant).unwrap_or(i64::MAX).into()
+        i64::try_from(constant).map_or_else(|_| Self::overflow(), Self::from)
     }
 }
 
@@ -205,6 +227,9 @@ impl From<Term> for Dim {
 
 impl From<Atom> for Dim {
     fn from(atom: Atom) -> Self {
+        if atom.operands().is_some_and(|(a, b)| a.has_overflowed() || b.has_overflowed()) {
+            return Self::overflow();
+        }
         Term { factors: vec![atom], coefficient: 1 }.into()
     }
 }

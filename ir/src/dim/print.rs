@@ -1,4 +1,7 @@
 //! [`Dim`]s as text, such as `2*batch + (length + 1)/2`.
+//!
+//! A size that depends on data is `?`, since the names of late sizes mean nothing to a user. The
+//! alternate form, `{:#}`, spells it out, for listings of the compiler's own.
 
 use std::fmt;
 
@@ -13,22 +16,28 @@ impl fmt::Display for Symbol {
 impl fmt::Display for Atom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let grouped = |dim: &Dim| match (dim.as_const(), dim.as_atom()) {
-            (None, None) => format!("({dim})"),
-            _ => dim.to_string(),
+            (None, None) => format!("({dim:#})"),
+            _ => format!("{dim:#}"),
         };
         match self {
             Atom::Index(index) => write!(f, "i{}", index.id),
             Atom::Symbol(symbol) => write!(f, "{symbol}"),
             Atom::Div(a, b) => write!(f, "({}/{})", grouped(a), grouped(b)),
-            Atom::Min(a, b) => write!(f, "min({a}, {b})"),
-            Atom::Max(a, b) => write!(f, "max({a}, {b})"),
-            Atom::Broadcast(a, b) => write!(f, "broadcast({a}, {b})"),
+            Atom::Min(a, b) => write!(f, "min({a:#}, {b:#})"),
+            Atom::Max(a, b) => write!(f, "max({a:#}, {b:#})"),
+            Atom::Broadcast(a, b) => write!(f, "broadcast({a:#}, {b:#})"),
         }
     }
 }
 
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.has_overflowed() {
+            return f.write_str("more than 2^63");
+        }
+        if self.is_late() && !f.alternate() {
+            return f.write_str("?");
+        }
         for (position, term) in self.terms().iter().enumerate() {
             f.write_str(match (position, term.coefficient < 0) {
                 (0, false) => "",

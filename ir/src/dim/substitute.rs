@@ -70,6 +70,9 @@ impl Dim {
 
     /// `(base, stride)` such that this is `base + stride * index`, with `index` in neither.
     pub fn linear_in(&self, index: &Index) -> Option<(Dim, Dim)> {
+        if self.has_overflowed() {
+            return None;
+        }
         let (mut base, mut stride) = (Vec::new(), Vec::new());
         for term in self.terms() {
             let (own, factors): (Vec<_>, _) =
@@ -93,7 +96,7 @@ impl Dim {
 
     /// The value, given those of the named sizes and the loop variables.
     pub fn evaluate(&self, leaf: &mut dyn FnMut(&Atom) -> Option<i64>) -> Option<i64> {
-        let mut sum = self.constant;
+        let mut sum = (!self.has_overflowed()).then_some(self.constant)?;
         for term in self.terms() {
             let mut product = term.coefficient;
             for atom in &term.factors {
@@ -113,6 +116,41 @@ impl Dim {
             sum = sum.checked_add(product)?;
         }
         Some(sum)
+    }
+
+    /// About the largest magnitude that evaluating this meets, with the named sizes at these values
+    /// and each loop variable at its end. Code evaluates in wrapping arithmetic, which needs 2^63.
+    pub fn reach(&self, size: &dyn Fn(&Symbol) -> f64) -> f64 {
+        let mut steps = 0.0;
+        self.magnitude(size, &mut steps).max(steps)
+    }
+
+    fn magnitude(&self, size: &dyn Fn(&Symbol) -> f64, steps: &mut f64) -> f64 {
+        let mut sum =
+            if self.has_overflowed() { f64::INFINITY } else { (self.constant as f64).abs() };
+        for term in self.terms() {
+            let factors = term.factors.iter().map(|atom| match atom {
+                Atom::Index(index) => index.extent.magnitude(size, steps),
+                Atom::Symbol(symbol) => size(symbol),
+                Atom::Div(a, b) | Atom::Min(a, b) | Atom::Max(a, b) | Atom::Broadcast(a, b) => {
+                    let (left, right) = (a.magnitude(size, steps), b.magnitude(size, steps));
+                    *steps = steps.max(left).max(right);
+                    match atom {
+                        Atom::Div(..) => (left / right.max(1.0)).ceil(),
+                        Atom::Min(..) if a.is_plainly_positive() && b.is_plainly_positive() => {
+                            left.min(right)
+                        }
+                        _ => left.max(right),
+                    }
+                }
+            });
+            sum += factors.product::<f64>() * (term.coefficient as f64).abs();
+        }
+        sum
+    }
+
+    fn is_plainly_positive(&self) -> bool {
+        self.constant >= 0 && self.terms().iter().all(|term| term.coefficient > 0)
     }
 
     /// Replaces each atom for which `replace` has an answer, and simplifies.

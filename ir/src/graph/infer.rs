@@ -27,9 +27,16 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[Value]) -> Result<Tensor
 pub(super) fn checked(ty: TensorType) -> Result<TensorType> {
     ensure!(ty.rank() <= MAX_RANK, "{} axes are more than the limit of {MAX_RANK}", ty.rank());
     let mut bytes = ty.dtype.size() as i64;
-    for size in ty.shape.iter().filter_map(Dim::as_const) {
-        ensure!(size >= 0, "the shape {:?} has a negative size", ty.shape);
-        bytes = bytes.saturating_mul(size.max(1));
+    for size in &ty.shape {
+        ensure!(
+            size.as_const().is_none_or(|size| size >= 0),
+            "the shape {:?} has a negative size",
+            ty.shape
+        );
+        // The greatest number in a symbolic size, so that the product of the sizes has none too great.
+        let numbers = size.terms().iter().map(|term| term.coefficient.saturating_abs());
+        let greatest = numbers.max().unwrap_or(size.constant());
+        bytes = bytes.saturating_mul(greatest.max(1));
     }
     ensure!(bytes <= MAX_TENSOR_BYTES, "{ty} is too large: the limit is {MAX_TENSOR_BYTES} bytes");
     Ok(ty)
@@ -42,6 +49,7 @@ pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
         (Op::Constant(array), []) => array.ty(),
         (Op::Sizes(sizes), []) => TensorType::new(DType::I64, [sizes.len()]),
         (Op::Iota(size), []) => TensorType::new(DType::I64, [size]),
+        (Op::RandomKey { .. }, []) => TensorType::new(DType::U64, [3]),
         (Op::DefineSize(symbol), &[x]) => {
             ensure!(symbol.is_late(), "{symbol} is a size of the inputs");
             scalar(x, DType::I64)?
@@ -72,6 +80,10 @@ pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
             same(a, b)?
         }
         (&Op::Cast(dtype), &[x]) => like(x, dtype),
+        (&Op::Demote(dtype), &[x]) => {
+            ensure!(x.dtype == DType::F32 && dtype.is_half(), "{x} cannot be demoted to {dtype}");
+            like(x, dtype)
+        }
         (&Op::Bitcast(dtype), &[x]) => {
             let fits = dtype.size() == x.dtype.size() && ![dtype, x.dtype].contains(&DType::Bool);
             ensure!(fits, "the bits of {} cannot be read as {dtype}", x.dtype);

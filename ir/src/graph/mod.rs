@@ -7,7 +7,7 @@
 mod infer;
 mod interpret;
 mod op;
-mod print;
+pub(crate) mod print;
 mod specialize;
 mod verify;
 
@@ -68,9 +68,13 @@ impl TensorType {
     }
 }
 
+/// The alternate form is that of [`Dim`].
 impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape)
+        match f.alternate() {
+            true => write!(f, "{}[{}]", self.dtype, print::list(&self.shape)),
+            false => write!(f, "{}{:?}", self.dtype, self.shape),
+        }
     }
 }
 
@@ -124,6 +128,9 @@ pub enum Condition {
 impl Condition {
     /// Whether it holds, if that is the same for all sizes.
     pub fn decide(&self) -> Option<bool> {
+        if self.dims().into_iter().any(Dim::has_overflowed) {
+            return Some(false);
+        }
         let (holds, fails) = match self {
             Self::Equal(a, b) => (a == b, a.differs_from(b)),
             Self::AtMost(a, b) => (a.is_at_most(b), (b + 1).is_at_most(a)),

@@ -204,6 +204,11 @@ pub enum Op {
     /// Gives the late size the value of an `i64` scalar, and yields that scalar. A value that is
     /// negative or above the size's bound is a fault. It precedes every node that uses the size.
     DefineSize(Symbol),
+    /// The `u64[3]` that a random operator makes its numbers from: the two words of the call's
+    /// [key](crate::abi::Host::key), and how many nodes of this stream have run before in the call.
+    RandomKey {
+        stream: u64,
+    },
 
     Unary(Unary),
     Binary(Binary),
@@ -213,6 +218,9 @@ pub enum Op {
     /// Floats round to nearest, to a 16-bit float by way of `f32`. A float becomes an integer by
     /// truncation, saturating, with 0 for NaN. Integers wrap. All but 0 is true.
     Cast(DType),
+    /// An operator's `f32` result as the 16-bit float that it was asked for. It is a `Cast`, except
+    /// that the compiler may leave it unrounded, as it may any arithmetic on such floats.
+    Demote(DType),
     /// The same bits, as another type of the same size; neither is bool.
     Bitcast(DType),
 
@@ -302,7 +310,10 @@ impl Op {
     /// Whether each element depends only on the same element of each operand.
     pub fn is_elementwise(&self) -> bool {
         use Op::*;
-        matches!(self, Unary(_) | Binary(_) | Compare(_) | Select | Cast(_) | Bitcast(_))
+        matches!(
+            self,
+            Unary(_) | Binary(_) | Compare(_) | Select | Cast(_) | Demote(_) | Bitcast(_)
+        )
     }
 
     /// Whether each element is one element of the only operand, chosen by index arithmetic.
@@ -342,9 +353,10 @@ impl Op {
         }
     }
 
-    /// Whether the node must run even if nothing reads it.
+    /// Whether it matters that the node runs, and how often: it is neither dropped nor merged.
     pub fn has_effect(&self) -> bool {
-        matches!(self, Op::Call(call) if !call.pure)
+        matches!(self, Op::RandomKey { .. })
+            || matches!(self, Op::Call(call) if !call.pure)
             || self.bodies().iter().flat_map(|body| body.nodes()).any(|node| node.op.has_effect())
     }
 

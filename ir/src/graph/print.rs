@@ -11,29 +11,32 @@ fn lower(name: impl fmt::Debug) -> String {
     format!("{name:?}").to_lowercase()
 }
 
-fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+/// The items in their alternate form, which spells late sizes out.
+pub(crate) fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    items.into_iter().map(|item| format!("{item:#}")).collect::<Vec<_>>().join(", ")
 }
 
 impl fmt::Display for Window {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "taps {} stride {} dilation {}", self.taps, self.stride, self.dilation)
+        write!(f, "taps {:#} stride {} dilation {}", self.taps, self.stride, self.dilation)
     }
 }
 
 impl fmt::Display for Conv {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "[{}] padding {:?} groups {}", list(&self.windows), self.padding, self.groups)
+        let padding = self.padding.iter().map(|(before, after)| format!("({before:#}, {after:#})"));
+        write!(f, "[{}] padding [{}] groups {}", list(&self.windows), list(padding), self.groups)
     }
 }
 
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Equal(a, b) => write!(f, "{a} == {b}"),
-            Self::AtMost(a, b) => write!(f, "{a} <= {b}"),
-            Self::BroadcastsTo(a, b) => write!(f, "{a} broadcasts to {b}"),
-        }
+        let (a, relation, b) = match self {
+            Self::Equal(a, b) => (a, " == ", b),
+            Self::AtMost(a, b) => (a, " <= ", b),
+            Self::BroadcastsTo(a, b) => (a, " broadcasts to ", b),
+        };
+        a.fmt(f).and(f.write_str(relation)).and(b.fmt(f))
     }
 }
 
@@ -46,30 +49,32 @@ impl fmt::Display for Op {
                 write!(f, "constant [{}]", list(array.iter()))
             }
             Op::Constant(array) => write!(f, "constant {:?}", array.bytes()),
-            Op::Sizes(sizes) => write!(f, "sizes {sizes:?}"),
+            Op::Sizes(sizes) => write!(f, "sizes [{}]", list(sizes)),
             Op::Iota(_) => f.write_str("iota"),
             Op::DefineSize(symbol) => match symbol.bound() {
-                Some(bound) => write!(f, "define_size {symbol} <= {bound}"),
+                Some(bound) => write!(f, "define_size {symbol} <= {bound:#}"),
                 None => write!(f, "define_size {symbol}"),
             },
+            Op::RandomKey { stream } => write!(f, "random_key stream {stream}"),
             Op::Unary(function) => f.write_str(&lower(function)),
             Op::Binary(function) => f.write_str(&lower(function)),
             Op::Compare(test) => f.write_str(&lower(test)),
             Op::Select => f.write_str("select"),
             Op::Cast(_) => f.write_str("cast"),
+            Op::Demote(_) => f.write_str("demote"),
             Op::Bitcast(_) => f.write_str("bitcast"),
             Op::Reshape(_) => f.write_str("reshape"),
             Op::Permute(order) => write!(f, "permute {order:?}"),
             Op::Broadcast(_) => f.write_str("broadcast"),
             Op::Slice { axis, start, step, .. } => {
-                write!(f, "slice axis {axis} start {start} step {step}")
+                write!(f, "slice axis {axis} start {start:#} step {step}")
             }
             Op::Pad { axis, before, after, between } => {
-                write!(f, "pad axis {axis} before {before} after {after} between {between}")
+                write!(f, "pad axis {axis} before {before:#} after {after:#} between {between}")
             }
             Op::Windows { axis, window } => write!(f, "windows axis {axis} {window}"),
             Op::Concat(axis) => write!(f, "concat axis {axis}"),
-            Op::UpdateSlice(starts) => write!(f, "update_slice {starts:?}"),
+            Op::UpdateSlice(starts) => write!(f, "update_slice [{}]", list(starts)),
             Op::Reduce(reduction, axes) => write!(f, "reduce {} {axes:?}", lower(reduction)),
             Op::Scan(reduction) => write!(f, "scan {}", lower(reduction)),
             Op::ArgSort { descending: false } => f.write_str("arg_sort"),
@@ -106,12 +111,12 @@ impl fmt::Display for Graph {
 impl Graph {
     fn print(&self, f: &mut fmt::Formatter<'_>, indent: &str) -> fmt::Result {
         for guard in &self.guards {
-            writeln!(f, "{indent}guard {}  ; {}", guard.condition, one_line(&guard.message))?;
+            writeln!(f, "{indent}guard {:#}  ; {}", guard.condition, one_line(&guard.message))?;
         }
         for (value, node) in self.values().zip(self.nodes()) {
             match node.op.results() {
                 Some(results) => write!(f, "{indent}{value}: ({}) = {}", list(results), node.op)?,
-                None => write!(f, "{indent}{value}: {} = {}", node.ty, node.op)?,
+                None => write!(f, "{indent}{value}: {:#} = {}", node.ty, node.op)?,
             }
             if !node.operands.is_empty() {
                 write!(f, " ({})", list(&node.operands))?;
@@ -141,7 +146,7 @@ impl Graph {
 
     fn write_dot(&self, dot: &mut String, prefix: &str) -> fmt::Result {
         for (at, node) in self.nodes().iter().enumerate() {
-            let ty = node.op.results().map_or_else(|| node.ty.to_string(), list);
+            let ty = node.op.results().map_or_else(|| format!("{:#}", node.ty), list);
             let label = dot_label(&[&node.op.to_string(), &ty, &node.origin]);
             writeln!(dot, "  {prefix}{at} [label={label}];")?;
             for operand in &node.operands {

@@ -1,41 +1,112 @@
-//! The graph's verifier. In the graph and in each nested body, it checks that:
+//! The graph's verifier, which every graph passes before it is compiled. In the graph and in each
+//! nested body, it checks that:
 //!
 //! - every operand precedes its use, and every node has the type that its rule gives;
 //! - the input ports and the `Input` nodes match one to one, and each output is one tensor;
 //! - each axis of the outermost inputs is a number or a plain named size;
 //! - every size in a node or a guard is defined, and for a node, defined before it;
-//! - no `DefineSize` names a size that is already defined;
+//! - no size has overflowed;
+//! - each late size is defined by one node of the whole graph, with one value, and has the same
+//!   bound wherever it is used;
+//! - no bound is seen to be false. One that is not seen to be true is checked when the program runs;
 //! - each state joins an input and an output of one type, once, in the outermost graph.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Graph, Op, TensorType, infer};
+use super::{Graph, Node, Op, TensorType, infer};
 use crate::{Atom, Dim, Result, Symbol, bail, ensure};
 
-/// The sizes in scope. A late one is told by its name, since passes may rewrite its bound.
-#[derive(Clone, Default)]
-struct Scope(FxHashSet<(bool, Box<str>)>);
+#[derive(Default)]
+struct Scope {
+    /// The sizes that may be used here, in the order of their definitions.
+    visible: Vec<Symbol>,
+    /// Each size that has been defined anywhere, and whether it is still visible.
+    defined: FxHashMap<(bool, Box<str>), (Symbol, bool)>,
+}
+
+fn key(symbol: &Symbol) -> (bool, Box<str>) {
+    (symbol.is_late(), symbol.name().into())
+}
 
 impl Scope {
-    fn define(&mut self, symbol: &Symbol) -> bool {
-        self.0.insert((symbol.is_late(), symbol.name().into()))
+    fn define(&mut self, symbol: &Symbol) -> Result<()> {
+        symbol.bound().into_iter().try_for_each(|bound| self.check(bound))?;
+        let is_new = self.defined.insert(key(symbol), (symbol.clone(), true)).is_none();
+        ensure!(is_new, "the size {symbol} is defined twice");
+        self.visible.push(symbol.clone());
+        Ok(())
     }
 
-    fn define_late<'a>(&mut self, types: impl IntoIterator<Item = &'a TensorType>) {
-        for symbol in types.into_iter().flat_map(|ty| &ty.shape).filter_map(Dim::as_symbol) {
-            if symbol.is_late() {
-                self.define(symbol);
-            }
+    /// Hides all but the first `count` visible sizes.
+    fn leave(&mut self, count: usize) {
+        for symbol in self.visible.split_off(count) {
+            self.defined.insert(key(&symbol), (symbol, false));
         }
     }
 
     fn check(&self, dim: &Dim) -> Result<()> {
-        let undefined = dim.any_atom(&mut |atom| match atom {
-            Atom::Symbol(symbol) => !self.0.contains(&(symbol.is_late(), symbol.name().into())),
-            other => matches!(other, Atom::Index(_)),
+        ensure!(!dim.has_overflowed(), "a size is too large: it is {dim}");
+        let mut problem = None;
+        dim.any_atom(&mut |atom| {
+            problem = match atom {
+                Atom::Symbol(symbol) => match self.defined.get(&key(symbol)) {
+                    Some((own, true)) => (own != symbol).then_some("has two different bounds"),
+                    _ => Some("is used where it is not defined"),
+                },
+                Atom::Index(_) => Some("is a loop variable"),
+                _ => None,
+            };
+            problem.is_some()
         });
-        ensure!(!undefined, "the size {dim} is used where it is not defined");
+        problem.map_or(Ok(()), |problem| bail!("the size {dim:#} {problem}"))
+    }
+
+    /// Defines the sizes of `types` that get one of two values, as a branch's results and what a loop
+    /// carries do. `sources` have the types of those values.
+    fn define_passed(&mut self, types: &[TensorType], sources: [Source<'_>; 2]) -> Result<()> {
+        let mut passed: FxHashMap<&Symbol, [&Dim; 2]> = FxHashMap::default();
+        let mut new = Vec::new();
+        for (position, ty) in types.iter().enumerate() {
+            for (axis, size) in ty.shape.iter().enumerate() {
+                let values = sources.each_ref().map(|source| &source.types[position].shape[axis]);
+                match size.as_symbol().filter(|_| values != [size, size]) {
+                    Some(symbol) => {
+                        let earlier = passed.insert(symbol, values);
+                        ensure!(
+                            earlier.is_none_or(|it| it == values),
+                            "the size {symbol} has two values"
+                        );
+                        new.extend(earlier.is_none().then_some((symbol, values)));
+                    }
+                    None => self.check(size)?,
+                }
+            }
+        }
+        for (symbol, values) in new {
+            for (value, _) in values.into_iter().zip(&sources).filter(|(_, source)| source.must_fit)
+            {
+                if let Some(bound) = symbol.bound().filter(|&bound| (bound + 1).is_at_most(value)) {
+                    bail!("the size {symbol} is {value}, which is more than its bound of {bound}");
+                }
+            }
+            self.define(symbol)?;
+        }
         Ok(())
+    }
+}
+
+/// The values that one side passes on.
+struct Source<'a> {
+    types: Vec<&'a TensorType>,
+    /// Whether they may well be passed, so that one above its bound is a mistake in the graph.
+    must_fit: bool,
+}
+
+impl<'a> Source<'a> {
+    fn outputs(body: &'a Graph, skipped: usize, must_fit: bool) -> Self {
+        let types = body.outputs.iter().skip(skipped).map(|port| &body[port.value].ty).collect();
+        let fails = body.guards.iter().any(|guard| guard.condition.decide() == Some(false));
+        Self { types, must_fit: must_fit && !fails }
     }
 }
 
@@ -47,9 +118,10 @@ impl Graph {
         for port in &self.inputs {
             for dim in self.shape(port.value) {
                 match dim.as_symbol() {
+                    // Several axes may have one name.
                     Some(symbol) if !symbol.is_late() => _ = scope.define(symbol),
                     None if dim.as_const().is_some() => {}
-                    _ => bail!("input {:?} has the computed size {dim}", port.name),
+                    _ => bail!("input {:?} has the computed size {dim:#}", port.name),
                 }
             }
         }
@@ -60,7 +132,7 @@ impl Graph {
             let fits = alike && inputs.insert(state.input) && outputs.insert(state.output);
             ensure!(fits, "input {} and output {} cannot be a state", state.input, state.output);
         }
-        self.verify_nodes(scope)
+        self.verify_nodes(&mut scope)
     }
 
     fn verify_ports(&self) -> Result<()> {
@@ -78,10 +150,10 @@ impl Graph {
         Ok(())
     }
 
-    fn verify_nodes(&self, mut scope: Scope) -> Result<()> {
+    fn verify_nodes(&self, scope: &mut Scope) -> Result<()> {
         for value in self.values() {
             let place = || format!("{value} ({})", self[value].origin);
-            self.verify_node(value, &mut scope).map_err(|error| error.at(place()))?;
+            self.verify_node(value, scope).map_err(|error| error.at(place()))?;
         }
         self.guards.iter().flat_map(|guard| guard.condition.dims()).try_for_each(|d| scope.check(d))
     }
@@ -89,29 +161,45 @@ impl Graph {
     fn verify_node(&self, value: super::Value, scope: &mut Scope) -> Result<()> {
         let node = &self[value];
         ensure!(node.operands.iter().all(|&operand| operand < value), "an operand comes later");
+        // Typing a branch or a loop reads the ports of its bodies.
+        node.op.bodies().iter().try_for_each(|body| body.verify_ports())?;
         let ty = infer::infer(self, &node.op, &node.operands)?;
-        ensure!(ty == node.ty, "the type is {}, but should be {ty}", node.ty);
-        let results = node.op.results().unwrap_or_default();
-        if let Op::While(_) = node.op {
-            scope.define_late(&results);
-        }
-        for body in node.op.bodies() {
-            ensure!(body.states.is_empty(), "a body has state");
-            body.verify_ports()?;
-            body.verify_nodes(scope.clone())?;
-        }
-        match &node.op {
-            Op::If { .. } => scope.define_late(&results),
-            Op::DefineSize(symbol) => {
-                ensure!(scope.define(symbol), "the size {symbol} is defined twice");
-            }
-            _ => {}
-        }
+        ensure!(ty == node.ty, "the type is {:#}, but should be {ty:#}", node.ty);
+        self.verify_definitions(node, scope)?;
         let mut checked = Ok(());
         node.op.map_dims(&mut |dim| {
             checked = checked.clone().and_then(|()| scope.check(dim));
             dim.clone()
         });
         checked
+    }
+
+    /// Defines the sizes that `node` does, and checks its bodies.
+    fn verify_definitions(&self, node: &Node, scope: &mut Scope) -> Result<()> {
+        let verify_body = |body: &Graph, scope: &mut Scope| {
+            ensure!(body.states.is_empty(), "a body has state");
+            let outer = scope.visible.len();
+            body.verify_nodes(scope).map(|()| scope.leave(outer))
+        };
+        let results = node.op.results().unwrap_or_default();
+        results.iter().try_for_each(|ty| infer::checked(ty.clone()).map(drop))?;
+        match &node.op {
+            Op::DefineSize(symbol) => scope.define(symbol),
+            Op::If { bodies, .. } => {
+                bodies.iter().try_for_each(|body| verify_body(body, scope))?;
+                scope.define_passed(
+                    &results,
+                    bodies.each_ref().map(|body| Source::outputs(body, 0, true)),
+                )
+            }
+            Op::While(body) => {
+                let types = node.operands[1..].iter().map(|&operand| &self[operand].ty).collect();
+                // A loop may be known to make no pass, or few.
+                let sources = [Source { types, must_fit: true }, Source::outputs(body, 1, false)];
+                scope.define_passed(&results, sources)?;
+                verify_body(body, scope)
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -101,6 +101,11 @@ pub enum Action {
     },
     /// Defines late sizes, all at once.
     SetSizes(Vec<(Symbol, Dim)>),
+    /// Writes the three words of an [`Op::RandomKey`](crate::Op::RandomKey).
+    MakeKey {
+        stream: u64,
+        to: Buffer,
+    },
     /// Runs the first arm if the bool scalar is true, else the second.
     If {
         condition: Buffer,
@@ -167,6 +172,8 @@ pub struct Program {
     pub faults: Vec<String>,
     /// The `EnvFunc`s that it calls.
     pub host_calls: Vec<Arc<HostCall>>,
+    /// Whether it reads the host's [key](crate::abi::Host::key).
+    pub is_random: bool,
     /// The part of the arena that holds temporaries. Each worker's scratch follows it.
     pub temporary_bytes: Dim,
     /// One worker's scratch.

@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Action, Blob, Call, Place, Program};
 use crate::graph::Condition;
+use crate::graph::print::list;
 
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -14,7 +15,7 @@ impl Display for Program {
                 _ => continue,
             };
             let name = ports.get(position).map_or("?", |(name, _)| name);
-            writeln!(f, "{kind} {name:?} is {buffer}: {}", data.ty)?;
+            writeln!(f, "{kind} {name:?} is {buffer}: {:#}", data.ty)?;
         }
         for (index, blob) in self.blobs.iter().enumerate() {
             match blob {
@@ -34,10 +35,6 @@ impl Display for Program {
     }
 }
 
-fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
-
 impl Display for Call {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (inputs, outputs) = (list(&self.inputs), list(&self.outputs));
@@ -45,7 +42,7 @@ impl Display for Call {
         if !self.sizes.is_empty() {
             write!(f, " sizes [{}]", list(self.sizes.iter().map(|size| size.name())))?;
         }
-        write!(f, " param_start_offset {} tasks {}", self.param_start_offset, self.tasks)?;
+        write!(f, " param_start_offset {} tasks {:#}", self.param_start_offset, self.tasks)?;
         write!(f, " origin {}", list(&self.origins))
     }
 }
@@ -62,7 +59,7 @@ impl Program {
             match action {
                 Action::CreateTmp(buffer) => {
                     let data = &self.buffers[*buffer];
-                    write!(f, "CreateTmp {buffer}: {}", data.ty)?;
+                    write!(f, "CreateTmp {buffer}: {:#}", data.ty)?;
                     match &data.place {
                         Place::Arena(offset) => write!(f, " at {offset}"),
                         Place::Allocated(None) => write!(f, " from the host"),
@@ -76,19 +73,22 @@ impl Program {
                 Action::TransposeTensor(call) => write!(f, "TransposeTensor {call}"),
                 Action::CallFunction(call) => write!(f, "CallFunction {call}"),
                 Action::Move { from, to } => write!(f, "Move {from} to {to}"),
-                Action::Copy { from, to, bytes } => write!(f, "Copy {from} to {to}, {bytes} bytes"),
+                Action::Copy { from, to, bytes } => {
+                    write!(f, "Copy {from} to {to}, {bytes:#} bytes")
+                }
                 Action::Check { guard, status } => match &guard.condition {
-                    Condition::Equal(a, b) => write!(f, "Check {a} == {b}"),
-                    Condition::AtMost(a, b) => write!(f, "Check {a} <= {b}"),
-                    Condition::BroadcastsTo(a, b) => write!(f, "Check {a} is 1 or {b}"),
+                    Condition::Equal(a, b) => write!(f, "Check {a:#} == {b:#}"),
+                    Condition::AtMost(a, b) => write!(f, "Check {a:#} <= {b:#}"),
+                    Condition::BroadcastsTo(a, b) => write!(f, "Check {a:#} is 1 or {b:#}"),
                 }
                 .and_then(|()| write!(f, " or fail {status}")),
                 Action::ReadSize { size, from, status } => {
                     write!(f, "ReadSize {} from {from} or fail {status}", size.name())
                 }
+                Action::MakeKey { stream, to } => write!(f, "MakeKey {to} of stream {stream}"),
                 Action::SetSizes(sizes) => {
                     let pairs =
-                        sizes.iter().map(|(size, value)| format!("{} = {value}", size.name()));
+                        sizes.iter().map(|(size, value)| format!("{} = {value:#}", size.name()));
                     write!(f, "SetSizes {}", list(pairs))
                 }
                 Action::If { condition, arms } => {

@@ -119,6 +119,7 @@ impl Verifier<'_> {
             Action::ReadSize { from, status, .. } => {
                 self.status(*status).and(self.uses(&[*from], &[]))?
             }
+            Action::MakeKey { to, .. } => self.uses(&[], &[*to])?,
             Action::SetSizes(_) => {}
             Action::If { condition, arms } => {
                 self.uses(&[*condition], &[])?;

@@ -2,6 +2,9 @@
 //!
 //! Each rule takes the gradient of a node's result, `g`, and gives that of one operand. Only
 //! floats carry gradients: they stop at comparisons and at casts to integers.
+//!
+//! A rule is differentiated in turn, with its comparisons held fixed. So where it treats a point
+//! apart, such as a zero, each side must be right around that point and not only at it.
 
 mod arithmetic;
 mod combining;
@@ -9,7 +12,7 @@ mod movement;
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::{Graph, Node, Op, Result, Value};
 
 use crate::{Builder, Sizes};
@@ -27,6 +30,16 @@ impl Builder {
     /// Unless the builder is [literal](Builder::literal), the sources should be inputs: any other
     /// value may have been merged with an equal one, or folded into its readers.
     pub fn gradients(&mut self, loss: Value, sources: &[Value]) -> Result<Vec<Value>> {
+        self.gradients_given(loss, sources, &[])
+    }
+
+    /// As [`Builder::gradients`], with the `given` values as inputs, however they were computed.
+    pub fn gradients_given(
+        &mut self,
+        loss: Value,
+        sources: &[Value],
+        given: &[Value],
+    ) -> Result<Vec<Value>> {
         if !self.dtype(loss).is_float() || self.ty(loss).count() != 1 {
             let message = format!("a gradient is taken of one float, not of {}", self.ty(loss));
             return Err(self.error(message));
@@ -36,14 +49,19 @@ impl Builder {
             return Err(self.error(message));
         }
         let (one, origin) = (self.full_like(loss, 1.0)?, self.origin().clone());
-        let gradients = self.pull_back(&[(loss, one)], sources);
+        let gradients = self.pull_back(&[(loss, one)], sources, &given.iter().copied().collect());
         self.set_origin(origin);
         gradients
     }
 
     /// Carries the gradient of each value in `seeds` back to `sources`.
-    fn pull_back(&mut self, seeds: &[(Value, Value)], sources: &[Value]) -> Result<Vec<Value>> {
-        let active = self.depending_on(sources);
+    fn pull_back(
+        &mut self,
+        seeds: &[(Value, Value)],
+        sources: &[Value],
+        given: &FxHashSet<Value>,
+    ) -> Result<Vec<Value>> {
+        let active = self.depending_on(sources, given);
         let mut found = FxHashMap::default();
         // For a node with several results: the position and the gradient of each that has one.
         let mut of_results: FxHashMap<Value, Vec<(usize, Value)>> = FxHashMap::default();
@@ -54,7 +72,7 @@ impl Builder {
             let node = &self.graph[y];
             let is_wanted = |x: &Value| active[x.position()] && !self.stops_gradient(node);
             let is_reached = found.contains_key(&y) || of_results.contains_key(&y);
-            if !is_reached || !node.operands.iter().any(is_wanted) {
+            if !is_reached || given.contains(&y) || !node.operands.iter().any(is_wanted) {
                 continue;
             }
             let node = node.clone();
@@ -92,10 +110,11 @@ impl Builder {
     }
 
     /// For each node, whether it changes with `sources`.
-    fn depending_on(&self, sources: &[Value]) -> Vec<bool> {
+    fn depending_on(&self, sources: &[Value], given: &FxHashSet<Value>) -> Vec<bool> {
         let mut active = vec![false; self.graph.nodes().len()];
         sources.iter().for_each(|source| active[source.position()] = true);
-        for (position, node) in self.graph.nodes().iter().enumerate() {
+        for value in self.graph.values().filter(|value| !given.contains(value)) {
+            let (position, node) = (value.position(), &self.graph[value]);
             let reads_active = node.operands.iter().any(|x| active[x.position()]);
             active[position] |= reads_active && !self.stops_gradient(node);
         }
@@ -132,7 +151,7 @@ impl Builder {
             &Op::Binary(function) => self.binary_gradient(function, operands, y, g, at),
             Op::Select if at == 1 => self.select(operands[0], g, 0.0),
             Op::Select => self.select(operands[0], 0.0, g),
-            Op::Cast(_) | Op::Contiguous => Ok(g),
+            Op::Cast(_) | Op::Demote(_) | Op::Contiguous => Ok(g),
             Op::Reduce(reduction, axes) => {
                 self.reduce_gradient(*reduction, axes, operands[0], y, g)
             }
@@ -165,7 +184,8 @@ impl Builder {
             let may_fail = forward.is_err();
             let gradients = forward.and_then(|(outputs, inputs)| {
                 let seeds: Vec<_> = of_results.iter().map(|&(at, g)| (outputs[at], g)).collect();
-                self.pull_back(&seeds, &wanted.iter().map(|at| inputs[at - 1]).collect::<Vec<_>>())
+                let sources: Vec<_> = wanted.iter().map(|at| inputs[at - 1]).collect();
+                self.pull_back(&seeds, &sources, &FxHashSet::default())
             });
             let side = self.end_body(scope, gradients);
             sides.push(if may_fail { side } else { Ok(side?) });

@@ -33,7 +33,6 @@ pub(super) fn whole(json: &Json, elements: &Bytes) -> Result<(ir::Graph, Vec<Ten
         );
         graph.states.push(State { input, output, append_only: false });
     }
-    graph.verify()?;
     Ok((graph, state))
 }
 
@@ -76,11 +75,13 @@ fn op(json: &Json, elements: &Bytes) -> Result<Op> {
         "sizes" => Op::Sizes(each(a, dim)?),
         "iota" => Op::Iota(dim(a)?),
         "define_size" => Op::DefineSize(expect(dim(a)?.as_symbol().cloned(), "a late size")?),
+        "random_key" => Op::RandomKey { stream: count(a)? as u64 },
         "unary" => Op::Unary(spelled(a)?),
         "binary" => Op::Binary(spelled(a)?),
         "compare" => Op::Compare(spelled(a)?),
         "select" => Op::Select,
         "cast" => Op::Cast(spelled(a)?),
+        "demote" => Op::Demote(spelled(a)?),
         "bitcast" => Op::Bitcast(spelled(a)?),
         "reshape" => Op::Reshape(each(a, dim)?),
         "permute" => Op::Permute(each(a, count)?),

@@ -84,9 +84,10 @@ impl Maker {
         let (mut x, mut y) = if dice.one_in(2) { (x, y) } else { (y, x) };
         let both_exact = x.class.is_exact() && y.class.is_exact();
         let stays_whole = x.is_whole() && y.is_whole() && matches!(function, Add | Sub | Mul);
+        let rounds_each = self.strict || !dtype.is_half();
         let class = match function {
             Min | Max => x.class.either(y.class)?,
-            _ if !dtype.is_float() || (self.strict && both_exact && !stays_whole) => Class::Exact,
+            _ if !dtype.is_float() || (rounds_each && both_exact && !stays_whole) => Class::Exact,
             Rem if both_exact => Class::Exact,
             Div if both_exact && self.depth == 0 => Class::Rounded(2.0),
             Div | Rem => return skip(),
@@ -101,10 +102,6 @@ impl Maker {
                 Class::computed(dtype, x.is_whole() && y.is_whole(), bound, error, 2.0)?
             }
         };
-        if let Class::Rounded(_) = class {
-            // A row's reciprocal may overflow where a quotient does not, so the divisor is modest.
-            y = self.tame(y)?;
-        }
         Ok(Known { value: self.b.binary(function, x.value, y.value)?, class })
     }
 
@@ -112,6 +109,35 @@ impl Maker {
         let comparison = dice.pick(&[Compare::Eq, Compare::Ne, Compare::Lt, Compare::Le]);
         let y = exact(self.like(dice, x)?)?;
         Ok(Known::exact(self.b.compare(comparison, exact(x)?.value, y.value)?))
+    }
+
+    /// Whether a value differs from itself after a detour. However it is rounded, only a NaN does.
+    pub fn against_itself(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let x = if dice.one_in(2) { self.smooth(dice, x)? } else { self.binary(dice, x)? };
+        let (value, axis) = (x.value, self.axis(dice, x.value)?);
+        let (size, dtype) = (self.b.size(value, axis)?, self.b.dtype(value));
+        let copy = match dice.below(5) {
+            0 => {
+                let padded = self.b.pad(value, axis, &Dim::ONE, &Dim::ONE, 0)?;
+                self.b.narrow(padded, axis, 1, size)?
+            }
+            1 => {
+                let twice = self.b.concat(&[value, value], axis)?;
+                self.b.narrow(twice, axis, &size, &size)?
+            }
+            2 => self.b.iota(&size).and_then(|all| self.b.take(value, all, axis))?,
+            3 if dtype.is_float() => {
+                self.b.convert(value, DType::F64).and_then(|wide| self.b.convert(wide, dtype))?
+            }
+            _ => {
+                let twice = self.b.stack(&[value, value], 0)?;
+                self.b.reduce(Reduction::Max, twice, &[0], false)?
+            }
+        };
+        if !matches!(x.class, Class::Rounded(_)) && dice.one_in(2) {
+            self.pool.push(x.with(dice.pick(&[value, copy])));
+        }
+        Ok(Known::exact(self.b.ne(value, copy)?))
     }
 
     pub fn select(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
@@ -138,7 +164,7 @@ impl Maker {
             _ if !dtype.is_float() => exact(x).map(|_| Class::Exact)?,
             class => Class::computed(dtype, x.is_whole(), class.limits().0, class.limits().1, 1.0)?,
         };
-        Ok(Known { value: self.b.cast(x.value, dtype)?, class })
+        Ok(Known { value: self.b.convert(x.value, dtype)?, class })
     }
 
     pub fn bitcast(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {

@@ -33,6 +33,40 @@ impl Maker {
         Ok(x.with(self.b.permute(x.value, &order)?))
     }
 
+    /// Reshapes that cut across each other's axes, between which an index only grows.
+    pub fn chain_of_views(&mut self, dice: &mut Dice, mut x: Known) -> Result<Known> {
+        if dice.one_in(2) {
+            let mut shape: Vec<Dim> =
+                (0..4).map(|_| dice.pick(&[2, 3, 4, 5, 6, 7]).into()).collect();
+            shape.push(self.dim(dice));
+            x = self.fresh(dice, &TensorType::new(self.b.dtype(x.value), shape), false)?;
+        }
+        // Each fixed size as its small factors.
+        let mut factors = Vec::new();
+        for mut size in self.b.shape(x.value) {
+            for prime in [2, 2, 2, 3, 3, 5, 7] {
+                if let Some(rest) = size.exact_div(&prime.into()) {
+                    size = rest;
+                    factors.push(Dim::from(prime));
+                }
+            }
+            factors.push(size);
+        }
+        for _ in 0..2 + dice.below(24) {
+            let mut shape = vec![Dim::ONE; 2 + dice.below(3)];
+            for factor in &factors {
+                let axis = dice.below(shape.len());
+                shape[axis] = &shape[axis] * factor;
+            }
+            let reshaped = x.with(self.b.reshape(x.value, &shape)?);
+            x = self.permute(dice, reshaped)?;
+            if dice.one_in(6) {
+                x = x.with(self.b.flip(x.value, 0)?);
+            }
+        }
+        Ok(x)
+    }
+
     pub fn broadcast(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
         let value = self.b.unsqueeze(x.value, dice.below(self.b.rank(x.value) + 1))?;
         let mut shape = self.b.shape(value);

@@ -7,12 +7,13 @@ use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
 type Step = fn(&mut Maker, &mut Dice, Known) -> Result<Known>;
 
 /// Each kind of step, and how often it is chosen.
-const STEPS: [(Step, usize); 35] = [
+const STEPS: [(Step, usize); 37] = [
     (Maker::unary, 3),
     (Maker::smooth, 2),
     (Maker::math, 1),
     (Maker::binary, 12),
     (Maker::compare, 2),
+    (Maker::against_itself, 2),
     (Maker::select, 3),
     (Maker::cast, 4),
     (Maker::bitcast, 1),
@@ -29,6 +30,7 @@ const STEPS: [(Step, usize); 35] = [
     (Maker::pool, 1),
     (Maker::reshape, 4),
     (Maker::permute, 4),
+    (Maker::chain_of_views, 2),
     (Maker::broadcast, 2),
     (Maker::slice, 3),
     (Maker::pad, 2),

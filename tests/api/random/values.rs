@@ -38,7 +38,7 @@ impl Dice {
     }
 
     pub fn size(&mut self) -> usize {
-        self.pick(&SIZES)
+        if self.one_in(24) { 0 } else { self.pick(&SIZES) }
     }
 
     pub fn dtype(&mut self) -> DType {
@@ -298,7 +298,8 @@ impl Maker {
 
     /// Indices of `shape` into an axis of `size`, negative ones among them.
     pub fn indices(&mut self, dice: &mut Dice, shape: &[Dim], size: &Dim) -> Result<Value> {
-        if self.known(size)? == 0 {
+        // An empty axis can be indexed only by no indices.
+        if self.known(size)? == 0 && self.most(&Dim::product(shape))? > 0 {
             return skip();
         }
         let any = self.of_type(dice, &TensorType::new(DType::I64, shape), false)?.value;

@@ -1,10 +1,12 @@
 //! Compiled graphs against the reference interpreter, on every back end and instruction set here.
 
 mod control;
+mod exact;
 mod fusion;
 mod layouts;
 mod loops;
 mod math;
+mod outliers;
 mod products;
 
 use tensorkiln_driver::runtime::{Settings, host_supports};

@@ -26,7 +26,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("BitwiseOr", |b, n| binary(b, n, Binary::Or)),
     one("BitwiseXor", |b, n| binary(b, n, Binary::Xor)),
     one("Cast", cast).note("A float out of an integer's range saturates, and NaN gives 0"),
-    one("CastLike", |b, n| b.cast(n.input(0)?, b.dtype(n.input(1)?))),
+    one("CastLike", |b, n| b.convert(n.input(0)?, b.dtype(n.input(1)?))),
     one("Ceil", |b, n| b.unary(Unary::Ceil, n.input(0)?)),
     one("Clip", clip),
     one("Cos", |b, n| b.cos(n.input(0)?)),
@@ -102,7 +102,7 @@ fn mean(b: &mut Builder, node: &Node) -> Result<Value> {
 
 fn cast(b: &mut Builder, node: &Node) -> Result<Value> {
     let x = if let Item::Nibbles(x) = *node.item(0) { x } else { node.input(0)? };
-    b.cast(x, node.dtype("to")?.ok_or_else(|| missing("to"))?)
+    b.convert(x, node.dtype("to")?.ok_or_else(|| missing("to"))?)
 }
 
 fn bit_cast(b: &mut Builder, node: &Node) -> Result<Value> {
@@ -141,7 +141,7 @@ fn dropout(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
     };
     let ratio = node.optional(1)?.map_or(of(0.5), of).cast(working_type(b.dtype(x)));
     let ratio = of(training).select(ratio, 0.0);
-    let noise = super::generate::uniform(b, node, &b.shape(x), working_type(b.dtype(x)), 0)?;
+    let noise = super::random::uniform(b, node, &b.shape(x), working_type(b.dtype(x)), 0)?;
     let kept = ratio.le(noise).build(b)?;
     let scaled =
         as_float(b, node, |b, x| of(kept).select(of(x) / (of(1.0) - ratio), 0.0).build(b))?;

@@ -29,6 +29,7 @@ mod normalize;
 mod pool;
 mod product;
 mod quantize;
+mod random;
 mod reduce;
 mod sequence;
 mod shape;
@@ -68,6 +69,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("", pool::OPERATORS),
     ("", product::OPERATORS),
     ("", quantize::OPERATORS),
+    ("", random::OPERATORS),
     ("", recurrent::OPERATORS),
     ("", reduce::OPERATORS),
     ("", repeat::OPERATORS),

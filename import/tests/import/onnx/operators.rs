@@ -34,7 +34,8 @@ fn a_long_transform_is_split_by_its_factors() {
 }
 
 fn draws(text: &str, seed: u64) -> Vec<Vec<f64>> {
-    let graph = import(&model(22, text), &Options { seed, ..Options::default() }).unwrap();
+    let graph =
+        import(&model(22, text), &Options { seed: Some(seed), ..Options::default() }).unwrap();
     let outputs = compiled(&graph, &[]).unwrap();
     outputs.iter().map(|output| output.iter().map(|x| x.to_f64()).collect()).collect()
 }

@@ -23,7 +23,7 @@ pub fn interpret(graph: &Graph, inputs: &[Array]) -> Result<Vec<Array>> {
     interpret_with(graph, inputs, &mut |call, _| bail!("no function is named {:?}", call.name))
 }
 
-/// Runs a graph, passing each [`Op::Call`] to `host`.
+/// Runs a graph, passing each [`Op::Call`] to `host`. Every [`Op::RandomKey`] is zeros.
 pub fn interpret_with(graph: &Graph, inputs: &[Array], host: &mut HostFn) -> Result<Vec<Array>> {
     let expected = graph.inputs.len();
     ensure!(inputs.len() == expected, "{} inputs are given for {expected}", inputs.len());
@@ -145,6 +145,7 @@ fn step(
             sizes.define(symbol, operands[0].get(0).to_i128() as i64).map_err(here)?;
             Ok(owned(operands))
         }
+        Op::RandomKey { .. } => Ok(vec![Array::vector(vec![0u64; 3])]),
         Op::If { bodies, results } => {
             let body = &bodies[usize::from(!is_true(operands[0]))];
             let outputs = run(body, &owned(&operands[1..]), sizes.clone(), host)?;

@@ -41,7 +41,7 @@ pub fn evaluate(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Array> 
         (Op::Select, [which, a, b]) => {
             each(&|at| if which.get(at).bits() != 0 { a.get(at) } else { b.get(at) })
         }
-        (Op::Cast(dtype), [x]) => each(&|at| x.get(at).cast(*dtype)),
+        (Op::Cast(dtype) | Op::Demote(dtype), [x]) => each(&|at| x.get(at).cast(*dtype)),
         (_, [x]) if op.is_view() => movement::view(op, x, shape)?,
         (Op::Pad { axis, before, between, .. }, [x, fill]) => {
             movement::pad(x, fill, *axis, size(before), *between, shape)?
