@@ -1,14 +1,11 @@
 //! Conversations, rendered by the model's Jinja template.
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, ErrorKind, Value, context};
-use tensorkiln_ir::bail;
+use minijinja::{Value, context};
+use tensorkiln_ir::{bail, ensure};
 
+use super::template::render;
 use super::vocabulary::Vocabulary;
 use crate::{Error, Result};
-
-/// The steps that a template may take. It comes with the model, so it might never end.
-const FUEL: u64 = 50_000_000;
 
 /// One turn of a conversation.
 ///
@@ -50,42 +47,39 @@ pub(super) fn encode(vocabulary: &Vocabulary, messages: &[Message]) -> Result<Ve
     let Some(template) = &vocabulary.template else {
         bail!("the model has no chat template: give it a plain prompt");
     };
-    // A special token's name in a message is cut in two by a character that the text lacks. The
-    // pieces are encoded apart, so that a message cannot end its own turn.
-    let is_unused = |mark: &char| messages.iter().all(|message| !message.content.contains(*mark));
+    ensure!(template.contains('{'), "the chat template {template:?} is not a Jinja template");
+    // A special token's name in a message is cut in two by a character that the text lacks, so
+    // that a message cannot end its own turn.
+    let texts = || messages.iter().flat_map(|it| [&it.role, &it.content]).chain([template]);
+    let is_unused = |mark: &char| texts().all(|text| !text.contains(*mark));
     let Some(cut) = ('\u{10000}'..=char::MAX).rev().find(is_unused) else {
         bail!("the messages hold every character that could mark a place in them");
     };
     let added = vocabulary.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
-    let turn = |Message { role, content }: &Message| {
-        let mut content = content.clone();
+    let plain = |text: &str| -> Result<String> {
+        let mut text = text.to_owned();
         for name in added.values().filter(|token| token.special).map(|token| &token.content) {
             let (first, rest) = name.split_at(name.ceil_char_boundary(1));
-            if content.contains(name) {
-                content = content.replace(name, &format!("{first}{cut}{rest}"));
+            // Again, since two uses of a name may overlap.
+            while !name.is_empty() && text.contains(name) {
+                ensure!(!rest.is_empty(), "a message holds {name:?}, which is a special token");
+                text = text.replace(name, &format!("{first}{cut}{rest}"));
             }
         }
-        context!(role => role.clone(), content => content)
+        Ok(text)
     };
-    let variables = context!(
-        messages => messages.iter().map(turn).collect::<Vec<_>>(),
-        add_generation_prompt => true,
-        bos_token => vocabulary.bos.clone(),
-        eos_token => vocabulary.eos.clone(),
-    );
-    let text = render(template, variables).map_err(|e| Error::new(e).at("the chat template"))?;
-    let pieces = text.split(cut).map(|piece| vocabulary.encode(piece));
-    Ok(pieces.collect::<Result<Vec<_>>>()?.concat())
-}
-
-/// With the settings and the functions that Hugging Face's templates are written for.
-fn render(template: &str, variables: Value) -> Result<String, minijinja::Error> {
-    let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.set_fuel(Some(FUEL));
-    environment.add_function("raise_exception", |message: String| -> Result<Value, _> {
-        Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-    });
-    environment.render_str(template, variables)
+    let turn =
+        |it: &Message| Ok(context!(role => plain(&it.role)?, content => plain(&it.content)?));
+    let named = vocabulary.named.iter().map(|(name, text)| (name.clone(), Value::from(&**text)));
+    let given = [
+        ("messages", Value::from(messages.iter().map(turn).collect::<Result<Vec<_>>>()?)),
+        ("add_generation_prompt", true.into()),
+        ("tools", ().into()),
+        ("documents", ().into()),
+    ];
+    let variables = named.chain(given.map(|(name, value)| (name.to_owned(), value)));
+    let text = render(template, variables.collect(), cut);
+    let ids =
+        vocabulary.encode_cut(&text.map_err(|e| Error::new(e).at("the chat template"))?, cut)?;
+    Ok(if vocabulary.prefixes_chats { vocabulary.with_prefix(ids) } else { ids })
 }

@@ -9,8 +9,8 @@ use tensorkiln_import::decoder::{Checkpoint, Inference, Mode, NodeList, inferenc
 use tensorkiln_ir::program::Call;
 use tensorkiln_ir::{DType, ensure};
 
-use super::LanguageOptions;
-use crate::{Error, Result};
+use super::{LanguageOptions, check_cancel};
+use crate::{CancelToken, Error, Result};
 
 /// The most tokens of one prefill call. Each call reads all weights, which favours long blocks;
 /// its attention also computes the masked half of its own block, which favours short ones.
@@ -88,6 +88,15 @@ impl Engine {
         &self.logits[self.logits.len().saturating_sub(self.vocabulary)..]
     }
 
+    pub(super) fn check_known(&self, tokens: &[u32]) -> Result<()> {
+        let vocabulary = self.vocabulary;
+        for &token in tokens {
+            let known = (token as usize) < vocabulary;
+            ensure!(known, "token {token} is not among the model's {vocabulary} tokens");
+        }
+        Ok(())
+    }
+
     pub(super) fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         self.feed_recording(tokens, None)
     }
@@ -97,12 +106,11 @@ impl Engine {
         tokens: &[u32],
         mut record: Option<&mut Record>,
     ) -> Result<()> {
-        let (total, Self { context, vocabulary, .. }) = (self.history.len() + tokens.len(), &*self);
-        ensure!(total <= *context, "{total} tokens do not fit the context, which holds {context}");
-        for &token in tokens {
-            let known = (token as usize) < *vocabulary;
-            ensure!(known, "token {token} is not among the model's {vocabulary} tokens");
-        }
+        let (total, context) = (self.history.len() + tokens.len(), self.context);
+        ensure!(total <= context, "{total} tokens do not fit the context, which holds {context}");
+        self.check_known(tokens)?;
+        // Also with nothing to feed, as for the first token of an answer.
+        check_cancel()?;
         // Equal blocks, so that none is left with too few rows for its tiles.
         let size = tokens.len().div_ceil(tokens.len().div_ceil(BLOCK).max(1));
         let fed =
@@ -129,9 +137,14 @@ impl Engine {
         let program = if block.len() == 1 { &self.decode } else { &self.prefill };
         let calls = if record.is_some() { program.program().calls() } else { Vec::new() };
         let mut times = vec![Duration::ZERO; calls.len()];
-        let options =
-            CallOptions { times: record.is_some().then_some(&mut times), ..CallOptions::default() };
+        let token = CancelToken::current();
+        let options = CallOptions {
+            cancel: token.as_ref().map(CancelToken::flag),
+            times: record.is_some().then_some(&mut times),
+            ..CallOptions::default()
+        };
         program.prepare(inputs)?.run_into(outputs, options)?;
+        check_cancel()?;
         if let Some(record) = record {
             calls.into_iter().zip(times).for_each(|(call, time)| record(call, time));
         }

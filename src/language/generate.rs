@@ -7,6 +7,7 @@ use tensorkiln_ir::ensure;
 
 use super::Sampling;
 use super::engine::Engine;
+use super::rules::Rules;
 use super::sampling::Sampler;
 use super::vocabulary::Vocabulary;
 use crate::Result;
@@ -34,7 +35,8 @@ pub enum End {
     ContextFull,
 }
 
-/// The tokens that follow a prompt, each computed when it is asked for. An error ends them.
+/// The tokens that follow a prompt, each computed when it is asked for. An error ends them, and so
+/// does a cancel, if they are asked for in a [`CancelToken::scope`](crate::CancelToken::scope).
 ///
 /// ```no_run
 /// use tensorkiln::language::{End, LanguageModel, Sampling};
@@ -49,7 +51,9 @@ pub struct Tokens<'a> {
     engine: &'a mut Engine,
     vocabulary: &'a Vocabulary,
     sampler: Sampler,
+    rules: Rules,
     stops: Vec<u32>,
+    prompt_length: usize,
     left: usize,
     /// The prompt, and the tokens so far.
     ids: Vec<u32>,
@@ -68,6 +72,11 @@ impl<'a> Tokens<'a> {
         sampling: &Sampling,
     ) -> Result<Self> {
         let sampler = Sampler::new(sampling)?;
+        let mut rules = vocabulary.rules.clone()?;
+        let penalty = sampling.repetition_penalty.or(rules.repetition_penalty).unwrap_or(1.0);
+        let usable = penalty > 0.0 && penalty.is_finite();
+        ensure!(usable, "the repetition penalty must be finite and above 0, not {penalty}");
+        rules.repetition_penalty = Some(penalty).filter(|&penalty| penalty != 1.0);
         ensure!(!prompt.is_empty(), "the prompt has no tokens");
         // The last token is always fed, since its logits are needed.
         let shared = prompt[..prompt.len() - 1].iter().zip(&engine.history);
@@ -78,6 +87,8 @@ impl<'a> Tokens<'a> {
             engine,
             vocabulary,
             sampler,
+            rules,
+            prompt_length: prompt.len(),
             stops: [&vocabulary.stops[..], &sampling.stops].concat(),
             left: sampling.max_tokens,
             ids: prompt.to_vec(),
@@ -95,7 +106,13 @@ impl<'a> Tokens<'a> {
 
     fn step(&mut self) -> Result<Token> {
         self.engine.feed(&self.ids[self.engine.history.len()..])?;
-        let id = self.sampler.choose(self.engine.last_logits())?;
+        let (logits, generated) = (self.engine.last_logits(), self.ids.len() - self.prompt_length);
+        let id = match self.rules == Rules::default() {
+            true => self.sampler.choose(logits),
+            false => {
+                self.sampler.choose(&self.rules.apply(logits, &self.ids, generated, &self.stops))
+            }
+        }?;
         self.left -= 1;
         if self.stops.contains(&id) {
             self.end = Some(End::StopToken);

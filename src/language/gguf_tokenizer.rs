@@ -24,23 +24,23 @@ macro_rules! take {
 }
 
 pub(super) fn build(keys: &mut BTreeMap<String, Value>) -> Result<Tokenizer> {
-    let model: Option<String> = take!(keys, "model");
+    let text = |key| keys.get(key).and_then(Value::as_str).map(str::to_owned);
+    let (model, splitting) = (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre"));
     let tokens: Option<Vec<String>> = take!(keys, "tokens");
     let (Some(model), Some(tokens)) = (model, tokens) else { bail!("the file has none") };
     let kinds: Vec<u8> = take!(keys, "token_type").unwrap_or_default();
     let vocabulary: Vocab = tokens.iter().cloned().zip(0..).collect();
     let (model, [normalizer, splitter, decoder]) = match &*model {
         "gpt2" => {
-            let splitting: String = take!(keys, "pre").unwrap_or_else(|| "gpt-2".to_owned());
+            let splitting = splitting.unwrap_or_else(|| "default".to_owned());
             let merges: Vec<String> = take!(keys, "merges").unwrap_or_default();
             let pair = |merge: String| match merge.split_once(' ') {
                 Some((left, right)) => Ok((left.to_owned(), right.to_owned())),
                 None => Err(Error::new(format!("the merge {merge:?} is not a pair"))),
             };
             let merges = merges.into_iter().map(pair).collect::<Result<_>>()?;
-            let whole_words = matches!(&*splitting, "llama3" | "llama-v3" | "llama-bpe");
             let model = BPE::builder().vocab_and_merges(vocabulary, merges);
-            (model.ignore_merges(whole_words), byte_level(&splitting)?)
+            (model.ignore_merges(is_llama3(&splitting)), byte_level(&splitting)?)
         }
         "llama" => {
             let scores: Vec<f32> = take!(keys, "scores").unwrap_or_default();
@@ -73,9 +73,15 @@ pub(super) fn build(keys: &mut BTreeMap<String, Value>) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
+/// Whether `splitting` is a name of Llama 3's pre-tokenizer.
+pub(super) fn is_llama3(splitting: &str) -> bool {
+    matches!(splitting, "llama3" | "llama-v3" | "llama-bpe")
+}
+
 /// The normalizer, the pre-tokenizer and the decoder of byte-level BPE.
 fn byte_level(splitting: &str) -> Result<[Value; 3]> {
     let bytes = |splits_words: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits_words });
+    let split = |pattern: &str| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
     let words = |digits: usize| {
         let alternatives = [
             "(?i:'s|'t|'re|'ve|'m|'ll|'d)",
@@ -86,14 +92,18 @@ fn byte_level(splitting: &str) -> Result<[Value; 3]> {
             r"\s+(?!\S)",
             r"\s+",
         ];
-        let pattern = json!({ "Regex": alternatives.join("|") });
-        json!({ "type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false })
+        split(&alternatives.join("|"))
     };
     let digits = json!({ "type": "Digits", "individual_digits": true });
     let (normalizer, steps) = match splitting {
         "gpt-2" => (Value::Null, vec![bytes(true)]),
         "smollm" => (Value::Null, vec![digits, bytes(true)]),
-        "llama3" | "llama-v3" | "llama-bpe" => (Value::Null, vec![words(3), bytes(false)]),
+        "default" => {
+            let words = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
+            let steps = [r"[\p{P}$+<=>^~|]+", words, r"\p{N}+", "[0-9]{3}"].map(split);
+            (Value::Null, steps.into_iter().chain([bytes(false)]).collect())
+        }
+        _ if is_llama3(splitting) => (Value::Null, vec![words(3), bytes(false)]),
         "qwen2" | "deepseek-r1-qwen" => (json!({ "type": "NFC" }), vec![words(1), bytes(false)]),
         _ => bail!(
             "its pre-tokenizer {splitting:?} is not supported: gpt-2, smollm, llama-bpe and qwen2 are"

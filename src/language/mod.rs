@@ -13,11 +13,15 @@
 
 mod chat;
 pub(crate) mod engine;
+mod folder_vocabulary;
 mod generate;
 mod gguf_tokenizer;
+mod gguf_vocabulary;
 #[cfg(feature = "hub")]
 mod hub;
+mod rules;
 mod sampling;
+mod template;
 mod vocabulary;
 
 use std::fmt;
@@ -29,11 +33,16 @@ pub use generate::{End, Token, Tokens};
 pub use hub::Hub;
 pub use sampling::Sampling;
 use tensorkiln_import::decoder::{Checkpoint, DEFAULT_CONTEXT, NodeList};
-use tensorkiln_ir::Access;
+use tensorkiln_ir::{Access, ensure};
 
 use self::engine::Engine;
 use self::vocabulary::Vocabulary;
-use crate::{Error, Options, Result};
+use crate::{CancelToken, Error, Options, Result};
+
+fn check_cancel() -> Result<()> {
+    ensure!(!CancelToken::current().is_some_and(|it| it.is_cancelled()), "the call was cancelled");
+    Ok(())
+}
 
 /// How a [`LanguageModel`] is opened.
 ///
@@ -131,7 +140,9 @@ impl LanguageModel {
         let mut files = checkpoint.files;
         files.extend(options.node_list.clone());
         if checkpoint.gguf_metadata.is_none() {
-            files.extend(vocabulary::FILES.map(|name| checkpoint.path.join(name)));
+            let names =
+                folder_vocabulary::OPTIONAL_FILES.iter().chain([&folder_vocabulary::TOKENIZER]);
+            files.extend(names.map(|name| checkpoint.path.join(name)));
         }
         Ok(Self { engine, vocabulary, files })
     }
@@ -150,9 +161,15 @@ impl LanguageModel {
         self.engine.context
     }
 
-    /// The tokens of `text` as it is: special tokens in it are recognized, and none is added.
+    /// The tokens of a whole text, with the start token if the tokenizer asks for one and the text
+    /// does not have it; likewise an end token. Special tokens' names in it are recognized.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.vocabulary()?.encode(text)
+    }
+
+    /// As [`LanguageModel::encode`], for a part of a text: no token is added.
+    pub fn encode_part(&self, text: &str) -> Result<Vec<u32>> {
+        self.vocabulary()?.encode_part(text)
     }
 
     /// The tokens of a conversation in the model's chat template, up to where its answer starts.
@@ -163,6 +180,7 @@ impl LanguageModel {
 
     /// The text of `tokens`, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.engine.check_known(tokens)?;
         self.vocabulary()?.decode(tokens)
     }
 

@@ -2,12 +2,12 @@
 
 use tensorkiln_ir::ensure;
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// How tokens are chosen, and when they end.
 ///
 /// Logits are divided by the temperature, cut to the top k and then to the top p, and drawn from.
-/// Equal settings give equal tokens.
+/// The draws differ each time, unless there is a [seed](Sampling::seed).
 ///
 /// ```
 /// use tensorkiln::language::Sampling;
@@ -22,7 +22,8 @@ pub struct Sampling {
     temperature: f32,
     top_k: usize,
     top_p: f32,
-    seed: u64,
+    seed: Option<u64>,
+    pub(super) repetition_penalty: Option<f32>,
     pub(super) max_tokens: usize,
     pub(super) stops: Vec<u32>,
 }
@@ -33,7 +34,8 @@ impl Default for Sampling {
             temperature: 0.7,
             top_k: 40,
             top_p: 0.95,
-            seed: 0,
+            seed: None,
+            repetition_penalty: None,
             max_tokens: usize::MAX,
             stops: Vec::new(),
         }
@@ -41,7 +43,7 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// Temperature 0.7, top k 40, top p 0.95 and seed 0, until a stop token or the context's end.
+    /// Temperature 0.7, top k 40, top p 0.95 and no seed, until a stop token or the context's end.
     pub fn new() -> Self {
         Self::default()
     }
@@ -61,9 +63,15 @@ impl Sampling {
         Self { top_p, ..self }
     }
 
-    /// Sets the seed of the draws.
+    /// Seeds the draws, so that equal settings give equal tokens.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Makes tokens that are in the context less likely: their logits are divided by this, or
+    /// multiplied if negative. The default is the model's own, or else 1, which does nothing.
+    pub fn repetition_penalty(self, penalty: f32) -> Self {
+        Self { repetition_penalty: Some(penalty), ..self }
     }
 
     /// Ends after this many tokens.
@@ -91,7 +99,9 @@ impl Sampler {
         let usable = temperature >= 0.0 && temperature.is_finite();
         ensure!(usable, "the temperature must be finite and at least 0, not {temperature}");
         ensure!((0.0..=1.0).contains(&top_p), "top p must be between 0 and 1, not {top_p}");
-        Ok(Self { settings: settings.clone(), state: seed, candidates: Vec::new() })
+        let state = seed.map_or_else(getrandom::u64, Ok);
+        let state = state.map_err(|cause| Error::new(cause).at("cannot get a random seed"))?;
+        Ok(Self { settings: settings.clone(), state, candidates: Vec::new() })
     }
 
     /// SplitMix64, as a number in `0..1`. It is spelled out so that a seed keeps its meaning.
@@ -163,7 +173,7 @@ mod tests {
 
     #[test]
     fn draws_follow_the_cut_distribution() {
-        let all = Sampling::new().temperature(1.0).top_k(0).top_p(1.0);
+        let all = Sampling::new().temperature(1.0).top_k(0).top_p(1.0).seed(0);
         for (settings, want) in [
             (all.clone(), [0.1, 0.4, 0.2, 0.3]),
             (all.clone().temperature(0.5), [1.0, 16.0, 4.0, 9.0].map(|x| x / 30.0)),

@@ -9,6 +9,7 @@ use tensorkiln_ir::{
     Access, Array, Bytes, DType, Encoding, Error, FileVersion, Result, bail, ensure,
 };
 
+use super::config_json::has_bias;
 use super::gguf::Gguf;
 use super::{Hyperparameters, WeightType};
 
@@ -159,10 +160,13 @@ impl Checkpoint {
     }
 
     fn open_gguf(path: &Path, access: Access) -> Result<Self> {
-        let file = Gguf::open(path, access)?;
+        let mut file = Gguf::open(path, access)?;
+        let in_file = |error: Error| error.at(path.display());
+        let hyperparameters = Hyperparameters::from_gguf(&file).map_err(in_file)?;
+        split_fused(&mut file.tensors, &hyperparameters).map_err(in_file)?;
         Ok(Self {
             path: path.to_owned(),
-            hyperparameters: Hyperparameters::from_gguf(&file).map_err(|e| e.at(path.display()))?,
+            hyperparameters,
             interleaved: matches!(
                 file.get("general.architecture").as_str(),
                 Some("llama" | "mistral")
@@ -176,8 +180,9 @@ impl Checkpoint {
     fn open_folder(folder: &Path, access: Access) -> Result<Self> {
         let config = folder.join("config.json");
         let mut versions = vec![FileVersion::of(&config)];
-        let hyperparameters = Hyperparameters::from_config(&read_json(&config)?)
-            .map_err(|error| error.at(config.display()))?;
+        let json = read_json(&config)?;
+        let mut hyperparameters =
+            Hyperparameters::from_config(&json).map_err(|error| error.at(config.display()))?;
         let mut tensors = BTreeMap::new();
         let files = [vec![config], shards(folder)?].concat();
         versions.extend(files[1..].iter().map(|shard| FileVersion::of(shard)));
@@ -197,6 +202,10 @@ impl Checkpoint {
         }
         // The files must be of one export.
         files.iter().zip(versions).try_for_each(|(file, version)| version.check(file))?;
+        // As in transformers, the config decides which biases count.
+        let is_bias = |name: &str| name.ends_with("_proj.bias") || name == "model.norm.bias";
+        tensors.retain(|name, _| !is_bias(name) || has_bias(&json, name));
+        hyperparameters.tied = hyperparameters.tied && tie(&mut tensors);
         let path = folder.to_owned();
         Ok(Self { path, files, hyperparameters, gguf_metadata: None, interleaved: false, tensors })
     }
@@ -242,6 +251,41 @@ impl Checkpoint {
         let in_layer = names(LAYER_NAMES).map(|name| format!("{prefix}.{layer}.{name}"));
         names(GLOBAL_NAMES).map(str::to_owned).chain(in_layer).collect()
     }
+}
+
+/// For a config that ties the head to the embedding: whether the tensors do too. A file may hold
+/// either of the two, and if it holds two that differ, both count.
+fn tie(tensors: &mut BTreeMap<String, Stored>) -> bool {
+    let Some(head) = tensors.get("lm_head.weight").cloned() else { return true };
+    let table = tensors.entry("model.embed_tokens.weight".to_owned()).or_insert(head.clone());
+    let (own, other) = (&table.bytes, &head.bytes);
+    let is_same = own.identity() == other.identity() || own[..] == other[..];
+    [own, other].into_iter().for_each(Bytes::release_pages);
+    is_same && (table.storage, &table.shape) == (head.storage, &head.shape)
+}
+
+/// Replaces each `attn_qkv` of a GGUF file by its queries, keys and values.
+fn split_fused(tensors: &mut BTreeMap<String, Stored>, model: &Hyperparameters) -> Result<()> {
+    let [queries, keys] = [model.heads, model.kv_heads].map(|heads| heads * model.head_dim);
+    let fused = Vec::from_iter(tensors.extract_if(.., |name, _| name.contains(".attn_qkv.")));
+    for (name, Stored { storage, shape, bytes }) in fused {
+        let (rows, mut start) = (queries + 2 * keys, 0);
+        ensure!(
+            shape.first() == Some(&rows),
+            "tensor {name:?} is {shape:?}, but needs {rows} rows"
+        );
+        for (part, rows) in [(".attn_q.", queries), (".attn_k.", keys), (".attn_v.", keys)] {
+            let (part, shape) = (name.replace(".attn_qkv.", part), [&[rows], &shape[1..]].concat());
+            let end = start + storage.bytes(&shape)?;
+            let Some(bytes) = bytes.slice(start..end) else {
+                bail!("tensor {name:?} is too short")
+            };
+            ensure!(!tensors.contains_key(&part), "there is both a tensor {name:?} and {part:?}");
+            tensors.insert(part, Stored { storage, shape, bytes });
+            start = end;
+        }
+    }
+    Ok(())
 }
 
 /// The names of the files that a `model.safetensors.index.json` lists.

@@ -46,7 +46,7 @@ fn frequencies(model: &Hyperparameters) -> (Vec<f64>, f64) {
         // Slow pairs are slowed by the whole factor, fast ones not at all, and others in part.
         let (factor, slowed) = match model.rope_scaling {
             None => (1.0, 0.0),
-            Some(RopeScaling::Linear { factor }) => (factor, 1.0),
+            Some(RopeScaling::Linear { factor, .. }) => (factor, 1.0),
             Some(RopeScaling::Llama3 {
                 factor,
                 low_freq_factor: low,
@@ -71,7 +71,7 @@ fn frequencies(model: &Hyperparameters) -> (Vec<f64>, f64) {
                     (first, last) = (first.floor(), last.ceil());
                 }
                 let (first, last) = (first.max(0.0), last.min(size - 1.0));
-                (factor, (pair as f64 - first) / (last - first).max(1e-3))
+                (factor, (pair as f64 - first) / if last == first { 1e-3 } else { last - first })
             }
         };
         let slowed = slowed.clamp(0.0, 1.0);
@@ -79,11 +79,17 @@ fn frequencies(model: &Hyperparameters) -> (Vec<f64>, f64) {
     };
     let magnitude = match model.rope_scaling {
         Some(RopeScaling::Yarn { factor, attention_factor, .. }) => {
-            attention_factor.unwrap_or(1.0 + 0.1 * factor.max(1.0).ln())
+            attention_factor.unwrap_or(yarn_magnitude(factor, 1.0))
         }
+        Some(RopeScaling::Linear { attention_factor: Some(magnitude), .. }) => magnitude,
         _ => 1.0,
     };
     ((0..model.head_dim / 2).map(frequency).collect(), magnitude)
+}
+
+/// YaRN's factor on the rotated values, for a context that is `factor` times as long.
+pub(super) fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
 /// Turns each head of `x`, `[tokens, heads * head_dim]`.

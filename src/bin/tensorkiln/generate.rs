@@ -14,7 +14,7 @@ use tensorkiln_ir::Array;
 
 use crate::decoder;
 use crate::flags::Flags;
-use crate::terminal::{print, print_line, tell};
+use crate::terminal::{print, print_line, print_while_read, tell};
 
 /// Continue a prompt, or answer a message, with a language model
 #[derive(Args)]
@@ -22,7 +22,7 @@ use crate::terminal::{print, print_line, tell};
 pub struct Generate {
     /// A Hugging Face folder, a GGUF file, or a hub name: OWNER/MODEL or OWNER/MODEL/FILE.gguf
     model: PathBuf,
-    /// Text to continue, taken as it is: special tokens in it count, and none is added
+    /// Text to continue; special tokens in it count, and a missing start token is added
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A user's message, which is put in the model's chat template
@@ -43,9 +43,12 @@ pub struct Generate {
     /// Draw from the likeliest tokens whose probabilities add up to this
     #[arg(long, value_name = "P", default_value = "0.95")]
     top_p: f32,
-    /// The seed of the draws
-    #[arg(long, value_name = "N", default_value = "0")]
-    seed: u64,
+    /// Makes tokens that are in the context less likely [default: the model's own, or 1]
+    #[arg(long, value_name = "R")]
+    repetition_penalty: Option<f32>,
+    /// The seed of the draws [default: another one each time]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     /// The most tokens of the prompt and the answer [default: the model's limit, up to 8192]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -81,10 +84,14 @@ impl Generate {
                 model.encode_chat(&turns.collect::<Vec<_>>())?
             }
         };
-        let sampling = (Sampling::new().temperature(self.temperature).seed(self.seed))
+        let sampling = Sampling::new()
+            .temperature(self.temperature)
             .top_k(self.top_k)
             .top_p(self.top_p)
             .max_tokens(self.max_tokens.unwrap_or(usize::MAX));
+        let sampling = self.seed.into_iter().fold(sampling, Sampling::seed);
+        let sampling =
+            self.repetition_penalty.into_iter().fold(sampling, Sampling::repetition_penalty);
 
         let start = Instant::now();
         let mut tokens = model.generate(&prompt, &sampling)?;
@@ -92,11 +99,11 @@ impl Generate {
         let (mut ids, mut text) = (Vec::new(), String::new());
         for token in tokens.by_ref() {
             let token = token?;
-            if !self.json {
-                print(harmless(&token.text))?;
-            }
             ids.push(token.id);
             text += &token.text;
+            if !print_while_read(harmless(if self.json { "" } else { &token.text }))? {
+                break;
+            }
         }
         let (decode, end) = (start.elapsed(), tokens.end());
 

@@ -14,13 +14,32 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// Writes to stdout. A reader that has left, as `head` does, is no error: the work goes on.
 pub fn print(text: impl Display) -> Result<()> {
+    print_while_read(text).map(drop)
+}
+
+/// As [`print`], and says whether there still is a reader. The text may be empty.
+pub fn print_while_read(text: impl Display) -> Result<bool> {
     let mut out = io::stdout().lock();
     match out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()) {
-        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
-            Err(Error::new(format!("cannot write to stdout: {cause}")))
-        }
-        _ => Ok(()),
+        Ok(()) => Ok(!is_closed()),
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+        Err(cause) => Err(Error::new(format!("cannot write to stdout: {cause}"))),
     }
+}
+
+/// Whether stdout is known to have no reader, without a write.
+#[cfg(unix)]
+fn is_closed() -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    let out = io::stdout();
+    let mut watched = [PollFd::new(&out, PollFlags::OUT)];
+    poll(&mut watched, Some(&Timespec::default())).is_ok()
+        && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
+}
+
+#[cfg(not(unix))]
+fn is_closed() -> bool {
+    false
 }
 
 /// As [`print`], with a line end.

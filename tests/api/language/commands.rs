@@ -1,7 +1,5 @@
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Output};
 
 use serde_json::{Value, json};
@@ -12,22 +10,25 @@ use tensorkiln_ir::DType;
 use super::tiny::{Tiny, VOCABULARY};
 
 /// A folder that holds a tiny checkpoint in `model`.
-fn folder() -> TempDir {
+pub fn folder() -> TempDir {
     let folder = tempdir().unwrap();
     Tiny::new("llama", json!({})).write_folder(&folder.path().join("model"), DType::F32, 2);
     folder
 }
 
 /// The program, in `folder` and with no way to any hub.
-fn program(folder: &Path, line: &str) -> Command {
+pub fn program(folder: &Path, line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tensorkiln"));
     command.args(line.split(' ')).current_dir(folder).env("HF_HOME", folder.join("home"));
-    command.env("HF_HUB_OFFLINE", "1").env("NO_PROXY", "127.0.0.1").env_remove("HF_TOKEN");
+    command.env("HF_HUB_OFFLINE", "1").env_remove("HF_TOKEN");
+    for name in ["http_proxy", "https_proxy", "all_proxy", "no_proxy"] {
+        command.env_remove(name).env_remove(name.to_uppercase());
+    }
     command
 }
 
 #[track_caller]
-fn printed(output: Output) -> String {
+pub fn printed(output: Output) -> String {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
@@ -38,7 +39,7 @@ fn run(folder: &TempDir, line: &str) -> Value {
 }
 
 #[track_caller]
-fn assert_fails(output: Output, words: &str) {
+pub fn assert_fails(output: Output, words: &str) {
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(1) && message.contains(words), "{message}");
 }
@@ -72,7 +73,9 @@ fn an_edited_node_list_runs_on_the_models_weights() {
         let flag = if list.is_some() { " --ir list.json" } else { "" };
         run(
             &folder,
-            &format!("generate model --chat a --max-tokens 1 --json --logits out.npy{flag}"),
+            &format!(
+                "generate model --chat a --seed 0 --max-tokens 1 --json --logits out.npy{flag}"
+            ),
         );
         fs::read(folder.path().join("out.npy")).unwrap()
     };
@@ -97,56 +100,26 @@ fn inspect_shows_each_mode_and_bench_times_both() {
     assert!(report["profile"]["decode"][0]["function"].is_string());
 }
 
-/// Serves the files of `folder` as the model `owner/tiny`, and with `cut` ends one of them early.
-fn serve(folder: PathBuf, mut cut: bool) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().map(Result::unwrap) {
-            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            let name =
-                request[0].split(' ').nth(1).unwrap().strip_prefix("/owner/tiny/resolve/main/");
-            let body = name.and_then(|name| fs::read(folder.join(name)).ok());
-            let status = if body.is_some() {
-                200
-            } else if name.is_some() {
-                404
-            } else {
-                401
-            };
-            let mut body = body.unwrap_or_default();
-            let head = format!(
-                "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                body.len()
-            );
-            if name == Some("model-2-of-2.safetensors") && std::mem::take(&mut cut) {
-                body.truncate(100);
-            }
-            let _ = stream.write_all(&[head.into_bytes(), body].concat());
-        }
-    });
-    endpoint
+#[test]
+fn text_varies_unless_there_is_a_seed() {
+    let (folder, line) = (folder(), "generate model --prompt a --temperature 9 --top-k 0 --json");
+    let ids = |flags: &str| [(); 4].map(|()| run(&folder, &format!("{line}{flags}"))["ids"].take());
+    let (free, seeded) = (ids(""), ids(" --seed 5"));
+    assert!(free.iter().any(|ids| *ids != free[0]) && seeded.iter().all(|ids| *ids == seeded[0]));
 }
 
+#[cfg(unix)]
 #[test]
-fn a_hub_name_is_downloaded_once_and_a_cut_file_is_not_kept() {
+fn a_closed_pipe_ends_the_answer() {
     let folder = folder();
-    let endpoint = serve(folder.path().join("model"), true);
-    let line = |name: &str| format!("generate {name} --prompt a --max-tokens 3");
-    let online = |name: &str| {
-        let mut command = program(folder.path(), &line(name));
-        command.env("HF_ENDPOINT", &endpoint).env("HF_HUB_OFFLINE", "0").output().unwrap()
-    };
-    let offline = |name: &str| program(folder.path(), &line(name)).output().unwrap();
-    assert_fails(online("owner/tiny"), "cannot download model-2-of-2.safetensors");
-    assert_fails(offline("owner/tiny"), "has not been downloaded");
-    let local = printed(offline("model"));
-    assert_eq!(printed(online("owner/tiny")), local);
-    assert_eq!(printed(offline("owner/tiny")), local);
-    assert_fails(online("owner/other"), "HF_TOKEN");
-    assert_fails(online("owner/tiny/absent.gguf"), "the hub has no absent.gguf");
-    assert_fails(online("model/typo"), "cannot read model/typo");
+    for flag in ["", " --json"] {
+        let line = format!("generate model --prompt a --temperature 0 --logits out.npy{flag}");
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        printed(program(folder.path(), &line).stdout(writer).output().unwrap());
+        let logits = Tensor::load_all(folder.path().join("out.npy")).unwrap().remove(0).1;
+        assert_eq!(logits.shape().unwrap(), [1, VOCABULARY]);
+    }
 }
 
 #[test]

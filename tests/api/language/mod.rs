@@ -2,6 +2,9 @@
 
 #[cfg(feature = "cli")]
 mod commands;
+#[cfg(feature = "cli")]
+mod hub;
 mod models;
+mod prompts;
 #[path = "../../../import/tests/import/decoder/tiny.rs"]
 mod tiny;

@@ -3,7 +3,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 use tensorkiln::language::{End, LanguageModel, LanguageOptions, Message, Sampling};
-use tensorkiln::{Backend, Options};
+use tensorkiln::{Backend, CancelToken, Options};
 use tensorkiln_import::decoder::{Checkpoint, Inference, Mode, NodeList, Storage, inference_graph};
 use tensorkiln_ir::graph::interpret;
 use tensorkiln_ir::{Array, DType, Encoding, Scalar};
@@ -49,13 +49,13 @@ fn check(path: &Path, tolerance: f32) {
     }
 }
 
-fn open(tiny: &Tiny) -> (tempfile::TempDir, LanguageModel) {
+pub fn open(tiny: &Tiny) -> (tempfile::TempDir, LanguageModel) {
     let folder = tempdir().unwrap();
     let model = LanguageModel::open(tiny.write_gguf(&folder.path().join("a.gguf"), F32)).unwrap();
     (folder, model)
 }
 
-fn generated(
+pub fn generated(
     model: &mut LanguageModel,
     prompt: &[u32],
     sampling: &Sampling,
@@ -99,6 +99,10 @@ fn rope_is_scaled_alike_from_a_config_and_from_gguf() {
         json!({ "rope_type": "yarn", "factor": 3.5, "original_max_position_embeddings": 32 });
     let yarn_keys = json!({ "llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 3.5,
         "llama.rope.scaling.original_context_length": 32 });
+    let gain = json!({ "rope_type": "yarn", "factor": 1, "attention_factor": 1.5 });
+    let (mut both, mut both_keys) = (yarn.clone(), yarn_keys.clone());
+    both["attention_factor"] = (1.5 * (1.0 + 0.1 * 3.5f64.ln())).into();
+    both_keys["llama.rope.scaling.attn_factor"] = 1.5.into();
     let folder = tempdir().unwrap();
     let from_file = |tiny: &Tiny| interpreted(&tiny.write_gguf(&folder.path().join("a.gguf"), F32));
     let unscaled = from_file(&plain());
@@ -106,6 +110,8 @@ fn rope_is_scaled_alike_from_a_config_and_from_gguf() {
         (&linear, with_keys(json!({ "llama.rope.scale_linear": 2.5 }))),
         (&linear, Tiny { rope_divisors: vec![2.5; 4], ..plain() }),
         (&yarn, with_keys(yarn_keys)),
+        (&gain, with_keys(json!({ "llama.rope.scaling.attn_factor": 1.5 }))),
+        (&both, with_keys(both_keys)),
     ] {
         let configured = Tiny::new("llama", json!({ "head_dim": 8, "rope_scaling": scaling }));
         let want = interpreted(&configured.write_folder(folder.path(), DType::F32, 1));
@@ -116,14 +122,16 @@ fn rope_is_scaled_alike_from_a_config_and_from_gguf() {
 
 #[test]
 fn each_pre_tokenizer_cuts_numbers_in_its_own_way() {
-    for (splitting, pieces) in [("gpt-2", 1), ("llama-bpe", 2), ("qwen2", 4), ("smollm", 4)] {
+    for (splitting, pieces) in
+        [("gpt-2", 1), ("default", 3), ("llama-bpe", 2), ("qwen2", 4), ("smollm", 4)]
+    {
         let mut tiny = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
         let keys = json!({
             "tokenizer.ggml.pre": splitting, "tokenizer.ggml.tokens": ["1", "11", "111", "1111"],
             "tokenizer.ggml.token_type": [1, 1, 1, 1], "tokenizer.ggml.merges": ["1 1", "11 11"],
         });
         tiny.gguf_keys = keys.as_object().unwrap().clone();
-        assert_eq!(open(&tiny).1.encode("1111").unwrap().len(), pieces, "{splitting}");
+        assert_eq!(open(&tiny).1.encode_part("1111").unwrap().len(), pieces, "{splitting}");
     }
 }
 
@@ -144,7 +152,7 @@ fn a_long_prompt_in_blocks_gives_the_logits_of_single_tokens() {
 #[test]
 fn generation_repeats_for_a_seed_and_says_why_it_ends() {
     let (_folder, mut model) = open(&Tiny::new("qwen2", json!({})));
-    let sampling = Sampling::new().temperature(1.0).max_tokens(12);
+    let sampling = Sampling::new().temperature(1.0).max_tokens(12).seed(0);
     let (ids, text, end) = generated(&mut model, &[97, 98], &sampling);
     assert_eq!((ids.len(), end), (12, Some(End::MaxTokens)));
     assert_eq!(text, model.decode(&ids).unwrap());
@@ -202,6 +210,7 @@ fn faults_of_tokenizers_and_templates_are_named() {
             "{{ raise_exception('roles must alternate') }}",
             "must alternate",
         ),
+        ("tokenizer.chat_template", "chatml", "is not a Jinja template"),
         ("tokenizer.chat_template", "{% for", "the chat template: syntax error"),
     ] {
         let mut tiny = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
@@ -209,4 +218,34 @@ fn faults_of_tokenizers_and_templates_are_named() {
         let message = open(&tiny).1.encode_chat(&[Message::user("a")]).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
+}
+
+#[test]
+fn a_cancel_stops_the_prompt_and_the_answer_and_the_model_goes_on() {
+    let (_folder, mut model) = open(&Tiny::new("llama", json!({})));
+    let (token, sampling) = (CancelToken::new(), Sampling::new().temperature(0.0).max_tokens(4));
+    let whole = generated(&mut model, &[97, 98], &sampling);
+    token.scope(|| {
+        let mut tokens = model.generate(&[97, 98], &sampling).unwrap();
+        assert!(tokens.next().unwrap().is_ok());
+        token.cancel();
+        assert!(
+            crate::failure(tokens.next().unwrap()).contains("cancel") && tokens.next().is_none()
+        );
+        assert!(crate::failure(model.generate(&[1, 2, 3], &sampling)).contains("cancel"));
+    });
+    assert_eq!(generated(&mut model, &[97, 98], &sampling), whole);
+    assert!(crate::failure(model.decode(&[97, 999])).contains("token 999 is not among"));
+}
+
+#[test]
+fn a_model_outlives_its_file() {
+    let sizes = json!({ "hidden_size": 256, "intermediate_size": 256 });
+    let (folder, mut model) = open(&Tiny::new("llama", sizes));
+    model.feed(&TOKENS).unwrap();
+    let before = model.logits().to_vec();
+    std::fs::write(folder.path().join("a.gguf"), "").unwrap();
+    model.reset();
+    model.feed(&TOKENS).unwrap();
+    assert_eq!(model.logits(), before);
 }

@@ -34,6 +34,10 @@ fn configs_that_would_give_wrong_answers_are_refused_by_name() {
         (json!({ "rope_scaling": { "type": "linear" } }), "factor"),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         (json!({ "quantization_config": { "quant_method": "awq" } }), "\"awq\""),
+        (json!({ "is_causal": false }), "is_causal"),
+        (json!({ "per_layer_config": { "1": { "rms_norm_eps": 1 } } }), "per_layer_config"),
+        (json!({ "layer_types": ["chunked_attention"] }), "\"chunked_attention\""),
+        (json!({ "rope_parameters": { "full_attention": {} } }), "one type of layer"),
         (json!({ "num_key_value_heads": 3 }), "4 heads cannot share 3"),
         (json!({ "num_attention_heads": 0 }), "number of heads is 0"),
         (json!({ "vocab_size": null }), "vocab_size is missing"),
@@ -116,4 +120,119 @@ fn a_split_gguf_file_is_read_from_its_first_part() {
     let second = second.write_gguf(&folder.path().join("a-00002-of-00002.gguf"), F32);
     assert_eq!(logits(&first, 6).unwrap(), want);
     assert_refused(logits(&second, 6), "one of 2 parts");
+}
+
+#[test]
+fn configs_that_say_the_same_in_other_ways_are_read_alike() {
+    let read = |changes| Hyperparameters::from_config(&Tiny::new("llama", changes).config).unwrap();
+    let yarn = |more: serde_json::Value| {
+        let mut rope =
+            json!({ "type": "yarn", "factor": 4, "original_max_position_embeddings": 12 });
+        rope.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        rope
+    };
+    let plain = json!({ "rope_scaling": yarn(json!({})) });
+    for (one, other) in [
+        (json!({ "hidden_act": "swish", "sliding_window": 2 }), json!({})),
+        (
+            json!({ "rope_scaling": {}, "rope_parameters": { "rope_theta": 7 } }),
+            json!({ "rope_theta": 7 }),
+        ),
+        (json!({ "rope_scaling": {}, "rope_parameters": yarn(json!({})) }), plain.clone()),
+        (json!({ "rope_scaling": yarn(json!({ "factor": null, "beta_fast": 0 })) }), plain.clone()),
+        (
+            json!({ "rope_scaling": yarn(json!({ "original_max_position_embeddings": 5 })),
+                "original_max_position_embeddings": 12 }),
+            plain,
+        ),
+        (
+            json!({ "rope_scaling": yarn(json!({ "mscale": 2, "mscale_all_dim": 2 })) }),
+            json!({ "rope_scaling": yarn(json!({ "attention_factor": 1 })) }),
+        ),
+    ] {
+        assert_eq!(read(one), read(other));
+    }
+}
+
+#[test]
+fn the_context_ends_at_a_window_only_if_a_layer_has_it() {
+    let (full, mixed) = (["full_attention"; 2], ["full_attention", "sliding_attention"]);
+    for (architecture, mut changes, context) in [
+        ("mistral", json!({}), 4096),
+        ("mistral", json!({ "sliding_window": null }), 9000),
+        ("mistral", json!({ "sliding_window": 8, "layer_types": full }), 9000),
+        ("qwen2", json!({ "sliding_window": 8, "max_window_layers": 0 }), 9000),
+        ("qwen2", json!({ "use_sliding_window": true, "max_window_layers": 1 }), 4096),
+        ("qwen2", json!({ "use_sliding_window": true, "max_window_layers": 2 }), 9000),
+        (
+            "qwen3",
+            json!({ "use_sliding_window": true, "sliding_window": 8, "layer_types": mixed }),
+            8,
+        ),
+    ] {
+        changes["max_position_embeddings"] = 9000.into();
+        let config = Tiny::new(architecture, changes).config;
+        assert_eq!(Hyperparameters::from_config(&config).unwrap().context, context, "{config}");
+    }
+}
+
+#[test]
+fn heads_and_biases_count_as_in_transformers() {
+    let from_folder = |tiny: &Tiny| {
+        let folder = tempdir().unwrap();
+        logits(&tiny.write_folder(folder.path(), DType::F32, 1), 4).unwrap()
+    };
+    let mut tied = Tiny::new("llama", json!({}));
+    let want = from_folder(&tied);
+    tied.tensors[0].name = "lm_head.weight".into();
+    assert_eq!(from_folder(&tied), want);
+
+    let mut tiny = Tiny::new("qwen2", json!({}));
+    let with_biases = from_folder(&tiny);
+    tiny.config["tie_word_embeddings"] = true.into();
+    assert_eq!(from_folder(&tiny), with_biases);
+    tiny.config["model_type"] = "llama".into();
+    let without = from_folder(&tiny);
+    tiny.config["attention_bias"] = true.into();
+    assert!(from_folder(&tiny) == with_biases && without != with_biases);
+    tiny.tensors.retain(|tensor| !tensor.name.ends_with(".bias"));
+    assert_eq!(from_folder(&tiny), without);
+}
+
+#[test]
+fn fused_queries_keys_and_values_are_taken_apart() {
+    let (folder, mut tiny) = (tempdir().unwrap(), Tiny::new("qwen2", json!({})));
+    tiny.tensors.retain(|it| !it.name.contains("k_proj") && !it.name.contains("v_proj"));
+    for tensor in tiny.tensors.iter_mut().filter(|it| it.name.contains("q_proj")) {
+        (tensor.gguf_name, tensor.shape[0]) = (tensor.gguf_name.replace("_q.", "_qkv."), 64);
+    }
+    let path = tiny.write_gguf(&folder.path().join("a.gguf"), Storage::Blocks(Encoding::Q8_0));
+    let file = Gguf::parse(&Bytes::from_vec(fs::read(&path).unwrap())).unwrap();
+    let checkpoint = Checkpoint::open(&path).unwrap();
+    for kind in ["weight", "bias"] {
+        let parts =
+            ["q", "k", "v"].map(|it| &checkpoint.tensors()[&format!("blk.1.attn_{it}.{kind}")]);
+        assert_eq!(parts.map(|part| part.shape[0]), [32, 16, 16]);
+        let fused = &file.tensors[&format!("blk.1.attn_qkv.{kind}")];
+        assert!(parts.map(|part| &part.bytes[..]).concat() == fused.bytes[..]);
+    }
+}
+
+#[test]
+fn gguf_keys_of_another_computation_are_refused() {
+    let folder = tempdir().unwrap();
+    let open = |key: &str, value| {
+        let mut tiny = Tiny::new("llama", json!({}));
+        tiny.gguf_keys.insert(format!("llama.{key}"), value);
+        Checkpoint::open(&tiny.write_gguf(&folder.path().join("a.gguf"), F32))
+    };
+    for (key, usual, other) in [
+        ("attention.causal", json!(true), json!(false)),
+        ("attention.scale", json!(8f64.sqrt().recip()), json!(0.5)),
+        ("final_logit_softcapping", json!(0.0), json!(30.0)),
+        ("attention.head_count_kv", json!([2, 2]), json!([2, 1])),
+    ] {
+        open(key, usual).unwrap();
+        assert_refused(open(key, other), key);
+    }
 }

@@ -242,7 +242,7 @@ fn array(dtype: DType, shape: &[usize], values: &[f64]) -> Array {
 }
 
 /// A token for each byte, in byte-level BPE's alphabet, then two merged and two special ones.
-fn tokens() -> Vec<String> {
+pub fn tokens() -> Vec<String> {
     let mut stand_ins = '\u{100}'..;
     let letter = |byte: u8| match byte {
         33..=126 | 161..=172 | 174.. => char::from(byte).to_string(),
