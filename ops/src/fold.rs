@@ -11,7 +11,7 @@ use tensorkiln_ir::{Array, DType, Dim, Op, Result, Scalar, TensorType, Value};
 
 use crate::Builder;
 
-fn is_small(ty: &TensorType) -> bool {
+pub(crate) fn is_small(ty: &TensorType) -> bool {
     let count = |count: usize, size: &Dim| count.checked_mul(size.as_usize()?);
     ty.shape.iter().try_fold(1, count).is_some_and(|count| count <= MAX_FOLDED_ELEMENTS)
 }
@@ -104,7 +104,13 @@ impl Builder {
         if is_final || !holds_sizes(ty.dtype) {
             return Ok(None);
         }
-        match self.folded_sizes(op, operands, ty).filter(|sizes| sizes.iter().all(is_simple)) {
+        let sizes = match (op, operands) {
+            (Op::Cast(DType::I64 | DType::I32), &[x]) if self.dtype(x).is_float() => {
+                self.truncated_sizes(x)?
+            }
+            _ => self.folded_sizes(op, operands, ty),
+        };
+        match sizes.filter(|sizes| sizes.iter().all(is_simple)) {
             Some(sizes) => {
                 let vector = self.sizes(&sizes)?;
                 let shaped = self.push(Op::Reshape(ty.shape.clone()), &[vector])?;
@@ -115,11 +121,6 @@ impl Builder {
     }
 
     fn folded_sizes(&self, op: &Op, operands: &[Value], ty: &TensorType) -> Option<Vec<Dim>> {
-        if let (Op::Cast(DType::I64 | DType::I32), &[x]) = (op, operands)
-            && self.dtype(x).is_float()
-        {
-            return self.truncated_sizes(x);
-        }
         if !op.is_elementwise() && !matches!(op, Op::Reduce(..)) {
             return self.moved_sizes(op, operands, ty);
         }
@@ -168,73 +169,10 @@ impl Builder {
         let positions = evaluate(op, &arrays.iter().collect::<Vec<_>>(), &ty).ok()?;
         Some(positions.iter().map(|at| pool[at.bits() as usize].clone()).collect())
     }
-
-    /// Sizes that took a detour through floats, as in `int(floor(float(n) * 0.5))`.
-    fn truncated_sizes(&self, x: Value) -> Option<Vec<Dim>> {
-        let whole =
-            |(size, divisor): (Dim, i64)| binary(Binary::Div, &size, &divisor.into(), DType::I64);
-        self.fractions(x, 6)?.into_iter().map(whole).collect()
-    }
-
-    /// The elements of a float tensor, each as a size over a small positive number. This is the
-    /// floats' own result for sizes that they hold exactly.
-    fn fractions(&self, x: Value, depth: usize) -> Option<Vec<(Dim, i64)>> {
-        let node = &self.graph[x];
-        if !is_small(&node.ty) || node.ty.dtype.is_half() {
-            return None;
-        }
-        if let Some(array) = self.as_small_constant(x) {
-            return array.iter().map(|number| dyadic(number.to_f64())).collect();
-        }
-        let operand = |at: usize| self.fractions(node.operands[at], depth.checked_sub(1)?);
-        let rounded = |round: fn(&Dim, i64) -> Dim| {
-            Some(operand(0)?.iter().map(|(size, divisor)| (round(size, *divisor), 1)).collect())
-        };
-        match node.op {
-            Op::Cast(_) if !self.dtype(node.operands[0]).is_float() => {
-                Some(self.as_sizes(node.operands[0])?.into_iter().map(|size| (size, 1)).collect())
-            }
-            Op::Cast(_) | Op::Reshape(_) => operand(0),
-            Op::Unary(Unary::Floor) => rounded(|size, divisor| size.floor_div(divisor)),
-            Op::Unary(Unary::Ceil) => rounded(|size, divisor| size.ceil_div(divisor)),
-            Op::Binary(function) => {
-                let pairs = operand(0)?.into_iter().zip(operand(1)?);
-                pairs.map(|(a, b)| combine_fractions(function, a, b)).collect()
-            }
-            _ => None,
-        }
-    }
-}
-
-/// `number` as a fraction, if that has few digits.
-fn dyadic(number: f64) -> Option<(Dim, i64)> {
-    let divisor = (0..8).map(|bits| 1 << bits).find(|&d| (number * f64::from(d)).fract() == 0.0)?;
-    (number.abs() < 65536.0)
-        .then(|| (((number * f64::from(divisor)) as i64).into(), divisor.into()))
-}
-
-fn combine_fractions(function: Binary, a: (Dim, i64), b: (Dim, i64)) -> Option<(Dim, i64)> {
-    // Any other quotient has been rounded, and further arithmetic on it may show that.
-    let is_exact = |(size, divisor): &(Dim, i64)| {
-        divisor.count_ones() == 1
-            && *divisor < 1 << 16
-            && is_below(size, 1 << 20)
-            && is_simple(size)
-    };
-    if !is_exact(&a) || !is_exact(&b) {
-        return None;
-    }
-    match function {
-        Binary::Add => Some((a.0 * b.1 + b.0 * a.1, a.1 * b.1)),
-        Binary::Sub => Some((a.0 * b.1 - b.0 * a.1, a.1 * b.1)),
-        Binary::Mul => Some((a.0 * b.0, a.1 * b.1)),
-        Binary::Div => Some((a.0 * b.1, a.1 * b.0.as_const().filter(|&divisor| divisor > 0)?)),
-        _ => None,
-    }
 }
 
 /// Whether `size` is small enough to keep; arithmetic could otherwise double it at every node.
-fn is_simple(size: &Dim) -> bool {
+pub(crate) fn is_simple(size: &Dim) -> bool {
     let mut atoms = 0;
     !size.any_atom(&mut |_| {
         atoms += 1;
@@ -242,8 +180,8 @@ fn is_simple(size: &Dim) -> bool {
     })
 }
 
-/// Whether every number in `size` is below `limit`, so that arithmetic on it does not saturate.
-fn is_below(size: &Dim, limit: u64) -> bool {
+/// Whether every number in `size` is below `limit`, so that arithmetic on it does not overflow.
+pub(crate) fn is_below(size: &Dim, limit: u64) -> bool {
     let coefficients = size.terms().iter().map(|term| term.coefficient);
     coefficients.chain([size.constant()]).all(|number| number.unsigned_abs() < limit)
 }
@@ -269,7 +207,7 @@ fn unary(function: Unary, x: &Dim, dtype: DType) -> Option<Dim> {
     }
 }
 
-fn binary(function: Binary, a: &Dim, b: &Dim, dtype: DType) -> Option<Dim> {
+pub(crate) fn binary(function: Binary, a: &Dim, b: &Dim, dtype: DType) -> Option<Dim> {
     if let (Some(a), Some(b)) = (a.as_const(), b.as_const()) {
         let result = function.apply(Scalar::from_i64(dtype, a), Scalar::from_i64(dtype, b));
         return Some((result.to_i128() as i64).into());

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 use tensorkiln_ir::graph::{Condition, Guard, Window};
-use tensorkiln_ir::{Dim, Graph, Node, Op};
+use tensorkiln_ir::{Atom, Dim, Graph, Node, Op};
 
 /// Adds to `graph`, but not to its bodies, each guard that keeps a node inside its operands.
 pub fn add_missing_guards(graph: &mut Graph) {
@@ -56,5 +56,16 @@ fn requirements(graph: &Graph, node: &Node) -> Vec<Condition> {
     if !node.op.is_elementwise() {
         all.extend(node.ty.shape.iter().map(natural));
     }
+    let results = node.op.results().unwrap_or_default();
+    all.extend(results.iter().flat_map(|ty| &ty.shape).map(natural));
+    // Proofs take it for granted that what is broadcast is a size.
+    node.op.map_dims(&mut |size| {
+        size.for_each_atom(|atom| {
+            if let Atom::Broadcast(a, b) = atom {
+                all.extend([a, b].map(natural));
+            }
+        });
+        size.clone()
+    });
     all
 }

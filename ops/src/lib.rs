@@ -9,6 +9,7 @@ mod compact;
 mod control;
 mod conv_transpose;
 mod elementwise;
+mod float_sizes;
 mod fold;
 mod gradient;
 mod guards;
