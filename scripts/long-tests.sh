@@ -28,7 +28,7 @@ fuzz() {
     cp import/tests/import/decoder/*.json fuzz/corpus/decoder_json
     cp driver/tests/driver/kernels/*.tkir fuzz/corpus/kernel_text
     cp driver/tests/driver/*.params fuzz/corpus/params
-    cp examples/c/xor.graph fuzz/corpus/saved_graph
+    SAVE_GRAPHS=$PWD/fuzz/corpus/saved_graph cargo test --workspace --all-features --test api compiled_graphs
     cp examples/digits/*.npy fuzz/corpus/tensor_files
     local cases venv="${XDG_CACHE_HOME:-$HOME/.cache}/tensorkiln-ci/venv"
     [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
@@ -40,7 +40,7 @@ fuzz() {
     done
     rm -r "$cases"
     for target in $(cargo fuzz list); do
-        # The parsers hold no unsafe code, and without a sanitizer the stable compiler will do.
+        # Generated code is fenced, the rest is safe, and without a sanitizer the stable compiler will do.
         cargo fuzz run --sanitizer none --debug-assertions --codegen-units 16 --features backend "$target" -- \
             -max_total_time="${FUZZ_SECONDS:-600}" -timeout=25
     done

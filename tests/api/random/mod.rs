@@ -3,6 +3,7 @@
 //! A case is a list of seeds, one for each step, so a failure shrinks by losing steps. All buffers
 //! end at an unreadable page. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer or another
 //! run, and `SHOW_GRAPHS` prints each case before it runs, which finds one that crashes.
+//! `SAVE_GRAPHS=FOLDER` writes each case's saved description there, as seeds for the fuzzer.
 
 mod arithmetic;
 mod movement;
@@ -196,6 +197,23 @@ fn disagreement(case @ Case { graph, inputs, classes, .. }: &Case) -> Option<Str
     }
 }
 
+/// Loading checks a graph anew, and must find nothing wrong with one that a builder has made.
+fn save_and_load(graph: &Graph, name: u64) -> tensorkiln::Result<()> {
+    let mut graph = graph.clone();
+    graph.states.clear();
+    // The host's function is not registered.
+    let Ok(graph) = tensorkiln::internal::graph_from_ir(graph) else { return Ok(()) };
+    let bytes = graph.to_bytes()?;
+    if let Some(folder) = std::env::var_os("SAVE_GRAPHS") {
+        let length = u64::from_le_bytes(bytes[24..32].try_into().unwrap()) as usize;
+        std::fs::write(
+            std::path::Path::new(&folder).join(name.to_string()),
+            &bytes[32..][..length],
+        )?;
+    }
+    tensorkiln::Graph::from_bytes(bytes).map(drop)
+}
+
 fn describe(Case { graph, inputs, options, target, .. }: &Case) -> String {
     let shapes: Vec<_> = inputs.iter().map(Array::shape).collect();
     let Options { backend, max_isa, strict, wide_routines, settings, .. } = options;
@@ -217,7 +235,8 @@ proptest! {
         if std::env::var_os("SHOW_GRAPHS").is_some() {
             eprintln!("case {setup} {steps:?}\n{}", describe(&case));
         }
-        if let Some(wrong) = disagreement(&case) {
+        let refusal = || save_and_load(&case.graph, setup).err().map(|error| error.to_string());
+        if let Some(wrong) = disagreement(&case).or_else(refusal) {
             return Err(TestCaseError::fail(format!("{wrong}\n{}", describe(&case))));
         }
     }
