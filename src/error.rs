@@ -36,7 +36,7 @@ impl Error {
     pub fn needed_input(&self) -> Option<&str> {
         match &self.0.cause {
             ir::Error::NeedsValue(name) => Some(name),
-            ir::Error::Message(_) => None,
+            _ => None,
         }
     }
 

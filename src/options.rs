@@ -1,9 +1,11 @@
 //! How a function is compiled, and how its calls run.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use tensorkiln_driver as driver;
 use tensorkiln_ir as ir;
+use tensorkiln_runtime::Series;
 
 use crate::{Error, Result};
 
@@ -61,6 +63,8 @@ pub struct Options {
     /// A tensor's path, one of its axes, and the name of that axis's size.
     pub(crate) symbolic: Vec<(String, isize, String)>,
     pub(crate) max_capture_bytes: usize,
+    /// The random series that all programs of one function continue.
+    pub(crate) series: Option<Arc<Series>>,
 }
 
 impl Default for Options {
@@ -72,6 +76,7 @@ impl Default for Options {
             dims,
             symbolic,
             max_capture_bytes: 64 << 20,
+            series: None,
         }
     }
 }
@@ -110,7 +115,7 @@ impl Options {
         self
     }
 
-    /// Rounds after each operation, and makes no rewrite that could change a bit across them.
+    /// Rounds 16-bit floats after each operation, and does not convolve by Winograd's method.
     pub fn strict(mut self, strict: bool) -> Self {
         self.driver.strict = strict;
         self
@@ -153,6 +158,11 @@ impl Options {
     pub fn keep_arena_bytes(mut self, bytes: usize) -> Self {
         self.driver.settings.keep_arena_bytes = bytes;
         self
+    }
+
+    /// The options of one new function.
+    pub(crate) fn with_new_series(self) -> Self {
+        Self { series: Some(Arc::default()), ..self }
     }
 
     pub(crate) fn for_driver(&self) -> Result<driver::Options> {

@@ -30,7 +30,12 @@ pub fn guard(work: impl FnOnce() -> Result<()>) -> Status {
             format!("a bug in tensorkiln: {}", text.unwrap_or("it panicked"))
         }
     };
-    Some(Box::new(Failure(c_text(&message))))
+    // C has no load options, so help that offers one is left out.
+    let message = match message.rsplit_once("\n  help: ") {
+        Some((cause, help)) if help.contains("LoadOptions::") => cause,
+        _ => &message,
+    };
+    Some(Box::new(Failure(c_text(message))))
 }
 
 /// Gives C the handle that `make` makes, or null.

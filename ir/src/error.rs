@@ -9,6 +9,13 @@ pub enum Error {
     Message(String),
     /// Import cannot go on without the value of the named input, which decides a rank or an axis.
     NeedsValue(String),
+    /// A call's inputs give one named size two values.
+    TwoSizes {
+        /// The size's name.
+        name: String,
+        /// Which inputs do.
+        message: String,
+    },
 }
 
 /// A result whose error is an [`Error`].
@@ -24,6 +31,9 @@ impl Error {
     pub fn at(self, place: impl fmt::Display) -> Self {
         match self {
             Self::Message(message) => Self::Message(format!("{place}: {message}")),
+            Self::TwoSizes { name, message } => {
+                Self::TwoSizes { name, message: format!("{place}: {message}") }
+            }
             needs_value => needs_value,
         }
     }
@@ -32,7 +42,7 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Message(message) => f.write_str(message),
+            Self::Message(message) | Self::TwoSizes { message, .. } => f.write_str(message),
             Self::NeedsValue(name) => write!(
                 f,
                 "the value of input {name:?} decides a rank or an axis, so it must be known when \

@@ -150,9 +150,9 @@ impl Executable {
                     |axes: &Vec<_>| axes.iter().any(|a| matches!(*a, Axis::Binds(b) if b == at));
                 let first = &signature.inputs[self.axes.iter().position(binds).unwrap_or(0)].0;
                 let (size, value) = (signature.sizes[at].name(), sizes[at]);
-                return describe(format!(
-                    "has shape {shape:?}, but {first:?} set {size} to {value}"
-                ));
+                let message =
+                    describe(format!("has shape {shape:?}, but {first:?} set {size} to {value}"));
+                return Error::TwoSizes { name: size.to_owned(), message: message.to_string() };
             }
         }
         describe(match input.bytes {

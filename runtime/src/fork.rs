@@ -49,9 +49,9 @@ pub fn watch_forks() {
         extern "C" fn after() {
             let _ = HELD.try_with(RefCell::take);
         }
-        // SAFETY: the handlers only take and release two locks, on the thread that forks.
         REGISTERED.call_once(|| {
-            _ = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) }
+            // SAFETY: the handlers only take and release two locks, on the thread that forks.
+            unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
         });
     }
 }

@@ -60,6 +60,7 @@ pub fn try_jit_with<I: Arguments + ?Sized, O: Tree>(
     callable: impl Fn(&I) -> Result<O> + Send + Sync + 'static,
     options: Options,
 ) -> CompiledFunction<I, O> {
+    let options = options.with_new_series();
     CompiledFunction(Source::Callable(Box::new(Jit {
         callable: Box::new(callable),
         captures: Mutex::new(Captures::new(options.max_capture_bytes)),
@@ -268,7 +269,8 @@ impl<I: ?Sized, O> Jit<I, O> {
 
     pub(super) fn take_graph(&self) -> Result<Graph> {
         let capture = self.newest()?;
-        let graph = capture.native.graph_with_state(capture.graph.clone())?;
+        let Capture { native, graph, .. } = &*capture;
+        let graph = Graph::new(graph.clone(), native.state()?, native.functions.clone());
         let mut captures = self.captures();
         ensure!(captures.state != State::Taken, "{}", taken());
         captures.retire(State::Taken);

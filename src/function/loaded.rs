@@ -1,7 +1,7 @@
 //! Functions that are made from a graph.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tensorkiln_ir::{self as ir, ensure};
@@ -9,6 +9,8 @@ use tensorkiln_runtime::Executable;
 
 use super::native::{Native, inputs_of};
 use super::{CompiledFunction, Source, taken};
+use crate::exclusive::lock;
+use crate::recent::Recent;
 use crate::tensor::{apply_many, origin};
 use crate::{
     Error, Graph, Options, OutputBuffer, Port, Result, Tensor, TensorView, Variable, trace,
@@ -19,6 +21,15 @@ pub(super) struct Loaded {
     pub(super) graph: Graph,
     native: Arc<Native>,
     is_taken: AtomicBool,
+    options: Options,
+    /// The programs of calls that override defaults, by the names of those.
+    overriding: Mutex<Recent<Vec<String>, Arc<Native>>>,
+}
+
+/// `graph` as code that uses `variables` for its state.
+fn compile(graph: &Graph, variables: Vec<Variable>, options: &Options) -> Result<Arc<Native>> {
+    let native = Native::new(graph.ir(), graph.functions().to_vec(), variables, options)?;
+    Ok(Arc::new(Native { is_onnx: graph.is_onnx, ..native }))
 }
 
 impl Loaded {
@@ -33,6 +44,17 @@ impl Loaded {
             return self.inline(&inputs);
         }
         Ok(native.call(None, inputs_of(&inputs)?.into_iter(), None)?.into_vec())
+    }
+
+    /// The program in which the defaults called `names` are inputs. It is compiled on first use.
+    fn overriding(&self, names: Vec<String>) -> Result<Arc<Native>> {
+        let variables = &self.native()?.variables;
+        if let Some(native) = lock(&self.overriding).get(&names) {
+            return Ok(native.clone());
+        }
+        let native = compile(&self.graph.overriding(&names)?, variables.clone(), &self.options)?;
+        lock(&self.overriding).insert(names, native.clone(), native.bytes);
+        Ok(native)
     }
 
     /// Adds the graph to the function that is being captured.
@@ -56,7 +78,7 @@ impl Loaded {
     }
 
     pub(super) fn take_graph(&self) -> Result<Graph> {
-        let graph = self.native()?.graph_with_state(self.graph.ir().clone())?;
+        let graph = self.graph.clone().with_state(self.native()?.state()?);
         if self.is_taken.swap(true, Ordering::Relaxed) { Err(taken()) } else { Ok(graph) }
     }
 }
@@ -91,9 +113,11 @@ impl CompiledFunction {
         let graph = graph.with_sizes(&options.dims)?;
         let variables =
             graph.states().map(|(name, value)| Variable::new(name, value.clone())).collect();
-        let native =
-            Arc::new(Native::new(graph.ir(), graph.functions().to_vec(), variables, &options)?);
-        let loaded = Loaded { graph, native, is_taken: AtomicBool::new(false) };
+        let options = options.with_new_series();
+        let native = compile(&graph, variables, &options)?;
+        let overriding = Mutex::new(Recent::new(options.max_capture_bytes));
+        let loaded =
+            Loaded { graph, native, is_taken: AtomicBool::new(false), options, overriding };
         Ok(Self(Source::Graph(Box::new(loaded), Loaded::call)))
     }
 
@@ -110,6 +134,11 @@ impl CompiledFunction {
     /// The inputs, in the order that a call takes them.
     pub fn inputs(&self) -> &[Port] {
         self.loaded().map_or(&[], |loaded| loaded.graph.inputs())
+    }
+
+    /// The inputs that have a default: see [`Graph::defaults`].
+    pub fn defaults(&self) -> &[Port] {
+        self.loaded().map_or(&[], |loaded| loaded.graph.defaults())
     }
 
     /// The outputs, in the order that a call gives them.
@@ -132,25 +161,36 @@ impl CompiledFunction {
     }
 
     /// As [`CompiledFunction::call_views`], with the inputs by name, in any order.
+    ///
+    /// It may also override [defaults](CompiledFunction::defaults). The first call with each set of
+    /// those compiles a program for it.
     pub fn call_named(&self, inputs: &[(&str, TensorView<'_>)]) -> Result<Vec<Tensor>> {
-        let ports = self.loaded()?.graph.inputs();
-        let names = || Vec::from_iter(ports.iter().map(Port::name));
+        let loaded = self.loaded()?;
+        let names = || loaded.graph.inputs().iter().chain(loaded.graph.defaults()).map(Port::name);
         for (position, (name, _)) in inputs.iter().enumerate() {
             ensure!(
-                ports.iter().any(|port| port.name() == *name),
+                names().any(|own| own == *name),
                 "there is no input {name:?}; the inputs are {:?}",
-                names()
+                Vec::from_iter(names())
             );
             ensure!(
                 inputs[..position].iter().all(|(other, _)| other != name),
                 "input {name:?} is given twice"
             );
         }
-        let find = |port: &Port| {
-            let given = inputs.iter().find(|(name, _)| *name == port.name()).map(|&(_, view)| view);
-            given.ok_or_else(|| Error::new(format!("input {:?} is missing", port.name())))
+        let given = |name: &str| inputs.iter().find(|(own, _)| *own == name).map(|(_, view)| view);
+        let defaults = loaded.graph.defaults().iter().map(Port::name);
+        let overridden =
+            Vec::from_iter(defaults.filter(|name| given(name).is_some()).map(str::to_owned));
+        let other = (!overridden.is_empty()).then(|| loaded.overriding(overridden)).transpose()?;
+        let native = other.as_ref().unwrap_or(loaded.native()?);
+        let ports = &native.compiled.signature().inputs;
+        let find = |(name, _): &(String, _)| {
+            let missing = || Error::new(format!("input {name:?} is missing"));
+            given(name).map(TensorView::input).ok_or_else(missing)
         };
-        self.call_views(&ports.iter().map(find).collect::<Result<Vec<_>>>()?)
+        let views = ports[..ports.len() - native.variables.len()].iter().map(find);
+        Ok(native.call(None, views.collect::<Result<Vec<_>>>()?.into_iter(), None)?.into_vec())
     }
 
     /// Calls the function on borrowed memory, into buffers that the caller can reuse. After an

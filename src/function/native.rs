@@ -12,7 +12,7 @@ use crate::exclusive::lock;
 use crate::recent::Recent;
 use crate::tensor::{Data, Shape};
 use crate::{
-    CancelToken, EnvFunc, Error, Graph, Options, OutputBuffer, Result, Tensor, Variable, env_func,
+    CancelToken, EnvFunc, Error, Options, OutputBuffer, Result, Tensor, Variable, env_func,
 };
 
 /// What a node is taken to cost in memory. It only steers eviction.
@@ -31,6 +31,8 @@ pub(crate) struct Native {
     pub(super) variables: Vec<Variable>,
     pub(super) state_types: Vec<(ir::DType, Shape)>,
     pub(super) bytes: usize,
+    /// Whether its graph could be loaded again with a size split.
+    pub(super) is_onnx: bool,
 }
 
 impl Native {
@@ -40,7 +42,8 @@ impl Native {
         variables: Vec<Variable>,
         options: &Options,
     ) -> Result<Self> {
-        let compiled = driver::compile(graph, &options.for_driver()?)?;
+        let series = options.series.clone().unwrap_or_default();
+        let compiled = driver::compile_continuing(graph, &options.for_driver()?, series)?;
         let state_type = |state: &ir::graph::State| {
             let ty = &graph[graph.inputs[state.input].value].ty;
             (ty.dtype, ty.fixed_shape().unwrap_or_default().into())
@@ -55,6 +58,7 @@ impl Native {
             variables,
             state_types: graph.states.iter().map(state_type).collect(),
             bytes,
+            is_onnx: false,
         })
     }
 
@@ -73,10 +77,21 @@ impl Native {
         }
         let inputs = inputs
             .chain(self.state_types.iter().map(|(dtype, shape)| Input::in_place(*dtype, shape)));
-        Ok(match workspace {
-            Some(workspace) => executable.prepare_in(workspace, inputs)?,
-            None => executable.prepare(inputs)?,
-        })
+        let prepared = match workspace {
+            Some(workspace) => executable.prepare_in(workspace, inputs),
+            None => executable.prepare(inputs),
+        };
+        prepared.map_err(|error| self.with_help(error))
+    }
+
+    #[cold]
+    fn with_help(&self, error: ir::Error) -> Error {
+        match &error {
+            ir::Error::TwoSizes { name, .. } if self.is_onnx => Error::new(format!(
+                "{error}\n  help: if the model uses this name for sizes that may differ, load it with LoadOptions::split_dim({name:?})"
+            )),
+            _ => error.into(),
+        }
     }
 
     /// The values of the program's sizes that `inputs` give. No arena is allocated for them.
@@ -104,11 +119,10 @@ impl Native {
         Ok(self.compiled.arena_bytes(&self.sizes(inputs)?, self.compiled.settings().threads)?)
     }
 
-    /// `graph`, which this was compiled from, with the variables as they all are at one moment.
-    pub(super) fn graph_with_state(&self, graph: ir::Graph) -> Result<Graph> {
+    /// The variables as they all are at one moment.
+    pub(super) fn state(&self) -> Result<Vec<Tensor>> {
         let held = Variable::hold_all(&self.variables)?;
-        let state = held.iter().map(|value| value.computed().cloned()).collect::<Result<_>>()?;
-        Ok(Graph::new(graph, state, self.functions.clone()))
+        held.iter().map(|value| value.computed().cloned()).collect()
     }
 
     /// The outputs that a caller sees.

@@ -1,13 +1,15 @@
 //! Loading a graph from an ONNX model or from a saved graph.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tensorkiln_import::onnx;
 use tensorkiln_ir::{self as ir, Access, Bytes, ensure};
 
+use super::defaults::Defaults;
 use super::{Graph, Port, find, saved};
 use crate::env_func::Registered;
+use crate::exclusive::lock;
 use crate::{Dim, IntoShape, Result, Tensor, shape};
 
 /// The options of [`Graph::load_with`] and [`Graph::from_bytes_with`].
@@ -28,6 +30,8 @@ pub struct LoadOptions {
     dims: Vec<(String, usize)>,
     shapes: Vec<(String, Vec<Dim>)>,
     constants: Vec<(String, Tensor)>,
+    overridable: Vec<String>,
+    split_dims: Vec<String>,
     external: Vec<(String, Bytes)>,
     seed: Option<u64>,
     strict: bool,
@@ -62,6 +66,20 @@ impl LoadOptions {
     /// Gives an input a value, so that it is a constant and no longer an input.
     pub fn constant(mut self, input: &str, value: Tensor) -> Self {
         self.constants.push((input.to_owned(), value));
+        self
+    }
+
+    /// Keeps an ONNX input that has a default among the inputs, after those that have none. Every
+    /// call must then give it. See [`Graph::defaults`].
+    pub fn overridable(mut self, input: &str) -> Self {
+        self.overridable.push(input.to_owned());
+        self
+    }
+
+    /// For an ONNX model that uses one name for sizes that differ: gives each axis of that name a
+    /// name of its own, as in `image.2`.
+    pub fn split_dim(mut self, name: &str) -> Self {
+        self.split_dims.push(name.to_owned());
         self
     }
 
@@ -118,7 +136,7 @@ impl Graph {
 
     /// As [`Graph::load`], with [`LoadOptions`].
     pub fn load_with(path: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
-        ModelFile::open(path.as_ref(), options.access)?.graph(&options)
+        ModelFile::open(path.as_ref(), options.access)?.into_graph(options)
     }
 
     /// As [`Graph::load`], from memory that the graph keeps, without a copy. It reads no file.
@@ -132,11 +150,11 @@ impl Graph {
         options: LoadOptions,
     ) -> Result<Self> {
         let bytes = Bytes::from_owner(bytes);
-        let mut file = match saved::is_saved(&bytes) {
+        let file = match saved::is_saved(&bytes) {
             true => ModelFile::Saved(saved::read(&bytes)?),
             false => ModelFile::Onnx(Box::new(onnx::Model::from_bytes(bytes)?)),
         };
-        file.graph(&options)
+        file.into_graph(options)
     }
 }
 
@@ -178,7 +196,31 @@ impl ModelFile {
         }
     }
 
-    /// The model's graph.
+    /// The inputs that have a default.
+    pub fn defaults(&self) -> Vec<onnx::Input> {
+        if let Self::Onnx(model) = self { model.defaults() } else { Vec::new() }
+    }
+
+    /// The model's graph. If a call may override a default, the graph keeps the model for that.
+    fn into_graph(mut self, options: LoadOptions) -> Result<Graph> {
+        let graph = self.graph(&options)?;
+        let is_open = |name: &String| {
+            !options.overridable.contains(name) && options.constants.iter().all(|it| it.0 != *name)
+        };
+        let port = |input: onnx::Input| {
+            let shape = input.shape.filter(|_| is_open(&input.name))?;
+            Some(Port::new(&input.name, &ir::TensorType::new(input.dtype, shape)))
+        };
+        let (ports, file) =
+            (self.defaults().into_iter().filter_map(port).collect(), Mutex::new(self));
+        let reload = move |names: &[String]| {
+            lock(&file)
+                .graph(&names.iter().fold(options.clone(), |all, name| all.overridable(name)))
+        };
+        Ok(Graph { defaults: Defaults::new(ports, reload), ..graph })
+    }
+
+    /// The model's graph, in which each default is a constant or an input for good.
     pub fn graph(&mut self, options: &LoadOptions) -> Result<Graph> {
         let model = match self {
             Self::Onnx(model) => model,
@@ -197,17 +239,21 @@ impl ModelFile {
             dims: options.dims.clone(),
             shapes: shapes.collect::<Result<_>>()?,
             constants: constants.collect::<Result<_>>()?,
+            overridable: options.overridable.clone(),
+            split_dims: options.split_dims.clone(),
             seed: options.seed,
             strict: options.strict,
             resolver: Some(Arc::new(Registered)),
         };
-        Graph::bind(model.import(&options)?, Vec::new())
+        Ok(Graph { is_onnx: true, ..Graph::bind(model.import(&options)?, Vec::new())? })
     }
 }
 
 /// Applies the options to a saved graph.
 fn adapt(graph: Graph, options: &LoadOptions) -> Result<Graph> {
-    ensure!(options.shapes.is_empty(), "the shapes of a saved graph cannot be replaced");
+    let keeps_shapes = options.shapes.is_empty() && options.split_dims.is_empty();
+    ensure!(keeps_shapes, "the shapes of a saved graph cannot be replaced");
+    ensure!(options.overridable.is_empty(), "no input of a saved graph has a default");
     let (mut graph, mut constants) = (graph.with_sizes(&options.dims)?, Vec::new());
     for (name, value) in &options.constants {
         let position = find("input", name, graph.inputs.iter().map(Port::name))?;

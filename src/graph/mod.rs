@@ -1,5 +1,6 @@
 //! A model or a captured function, not yet compiled.
 
+mod defaults;
 mod load;
 mod saved;
 
@@ -74,6 +75,9 @@ pub struct Graph {
     /// Plain data.
     state: Vec<Tensor>,
     functions: Vec<EnvFunc>,
+    defaults: defaults::Defaults,
+    /// Whether it was loaded from an ONNX model, to which more [`LoadOptions`] apply.
+    pub(crate) is_onnx: bool,
 }
 
 impl Graph {
@@ -88,6 +92,8 @@ impl Graph {
             ir: Arc::new(graph),
             state,
             functions,
+            defaults: defaults::Defaults::default(),
+            is_onnx: false,
         }
     }
 
@@ -172,6 +178,8 @@ impl Graph {
         let position = find("input", input, self.inputs.iter().map(Port::name))?;
         let source = find("output", output, self.outputs.iter().map(Port::name))?;
         let (initial, ty) = (initial.computed()?, initial.ir_type()?);
+        let tied = (input.to_owned(), output.to_owned(), initial.clone());
+        let defaults = self.defaults.then(move |graph| graph.tie_state(&tied.0, &tied.1, &tied.2));
         let graph = self.with_shape(position, initial)?;
         let mut inputs: Vec<usize> =
             (0..graph.ir.inputs.len()).filter(|&at| at != position).collect();
@@ -180,9 +188,15 @@ impl Graph {
         inputs.push(position);
         outputs.push(source);
         let state = graph.state.iter().chain([initial]).cloned().collect();
-        graph.rearranged(&inputs, &[], &outputs, state).map_err(|error| {
+        let tied = graph.rearranged(&inputs, &[], &outputs, state).map_err(|error| {
             error.at(format_args!("output {output:?} cannot be the state {input:?}, {ty}"))
-        })
+        })?;
+        Ok(Self { defaults, is_onnx: graph.is_onnx, ..tied })
+    }
+
+    /// The same graph with other values of its state.
+    pub(crate) fn with_state(self, state: Vec<Tensor>) -> Self {
+        Self { state, ..self }
     }
 
     /// The graph with the named sizes of an input as `value` has them.
@@ -217,7 +231,9 @@ impl Graph {
             let given = sizes.iter().rfind(|(name, _)| name == symbol.name() && !symbol.is_late());
             given.map(|&(_, size)| size.into())
         })?;
-        Ok(Self::new(graph, self.state, self.functions))
+        let sizes = sizes.to_vec();
+        let defaults = self.defaults.then(move |graph| graph.with_sizes(&sizes));
+        Ok(Self { defaults, is_onnx: self.is_onnx, ..Self::new(graph, self.state, self.functions) })
     }
 
     /// The graph with the inputs and the outputs at these positions, the last of which are `state`.

@@ -5,12 +5,14 @@ mod cli;
 #[cfg(feature = "cli")]
 mod cli_files;
 mod env_funcs;
+mod faults;
 mod files;
 mod functions;
 mod gradients;
 mod graphs;
 #[cfg(feature = "language")]
 mod language;
+mod onnx;
 mod random;
 mod state;
 mod trees;

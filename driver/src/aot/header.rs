@@ -62,6 +62,12 @@ fn summary(program: &Program) -> String {
             ""
         }
         .to_owned(),
+        match program.is_random {
+            true => {
+                " *\n * It draws random numbers: give each call a new tk_host.key.\n".to_owned()
+            }
+            false => String::new(),
+        },
     ]
     .concat()
 }

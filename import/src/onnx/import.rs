@@ -13,8 +13,8 @@ use super::order::{plan, subgraphs};
 use super::{Input, Model, Options, proto};
 
 impl Model {
-    /// The model as a graph. Its inputs are [`Model::inputs`], less those that `options` give a
-    /// value or make needless.
+    /// The model as a graph. Its inputs are [`Model::inputs`] and the overridable ones, less those
+    /// that `options` give a value or make needless.
     pub fn import(&self, options: &Options) -> Result<Graph> {
         let wanted: Vec<&str> = match &options.outputs {
             Some(names) => names.iter().map(String::as_str).collect(),
@@ -25,7 +25,7 @@ impl Model {
         let mut converter = Converter::new(self, options);
         refuse_unknown(&converter, &plan.nodes)?;
         let (mut b, mut given) = (Builder::new(), Vec::new());
-        let inputs = self.inputs()?;
+        let inputs = self.open_inputs(options)?;
         self.check_names(&inputs, options)?;
         let constants: FxHashMap<&str, &Array> =
             options.constants.iter().map(|(name, array)| (&**name, array)).collect();
@@ -50,6 +50,33 @@ impl Model {
         let mut graph = b.finish();
         graph.metadata = self.metadata.clone();
         Ok(graph)
+    }
+
+    /// The inputs that have no default or may override it, with their sizes named as `options` ask.
+    fn open_inputs(&self, options: &Options) -> Result<Vec<Input>> {
+        let (mut inputs, defaults) = (self.inputs()?, self.defaults());
+        let names: Vec<&String> = defaults.iter().map(|input| &input.name).collect();
+        for name in &options.overridable {
+            ensure!(
+                names.contains(&name),
+                "no input {name:?} has a default; those that do are {names:?}"
+            );
+        }
+        let is_given = |input: &&Input| {
+            options.overridable.contains(&input.name)
+                || lookup(&options.constants, &input.name).is_some()
+        };
+        inputs.extend(defaults.iter().filter(is_given).cloned());
+        for name in &options.split_dims {
+            let mut sizes =
+                inputs.iter().chain(&defaults).flat_map(|input| input.shape.iter().flatten());
+            ensure!(
+                sizes.any(|size| *size == Dim::named(name)),
+                "there is no size {name:?} to split"
+            );
+        }
+        inputs.iter_mut().for_each(|input| input.split_dims(&options.split_dims));
+        Ok(inputs)
     }
 
     /// Refuses options that name something which the model does not have.

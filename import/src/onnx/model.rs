@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::{Access, Array, Bytes, DType, Dim, Error, Result, bail};
 
 use super::external::ExternalFiles;
@@ -29,6 +29,17 @@ pub struct Input {
     /// A number or a named size for each axis; `None` if the file does not even give the rank.
     /// An axis that is unnamed, negative or called `?` gets a name of its own, as in `image.2`.
     pub shape: Option<Vec<Dim>>,
+}
+
+impl Input {
+    /// Gives each axis whose size is one of `names` a name of its own, as an unnamed axis has.
+    pub fn split_dims(&mut self, names: &[String]) {
+        for (axis, size) in self.shape.iter_mut().flatten().enumerate() {
+            if size.as_symbol().is_some_and(|symbol| names.iter().any(|it| it == symbol.name())) {
+                *size = Dim::named(&format!("{}.{axis}", self.name));
+            }
+        }
+    }
 }
 
 impl Model {
@@ -72,18 +83,37 @@ impl Model {
 
     /// The inputs that have no initializer, in the file's order.
     pub fn inputs(&self) -> Result<Vec<Input>> {
-        let graph = &self.graph;
-        let sparse = graph.sparse_initializers.iter().filter_map(|sparse| sparse.values.as_ref());
-        let weights: FxHashSet<&str> =
-            graph.initializers.iter().chain(sparse).map(|tensor| &*tensor.name).collect();
-        let shapes =
-            graph.inputs.iter().filter_map(|i| i.ty.as_ref()?.tensor.as_ref()?.shape.as_ref());
-        let taken = shapes.flat_map(|shape| &shape.axes).map(|axis| &*axis.name).collect();
-        let real = graph.inputs.iter().filter(|input| !weights.contains(&*input.name));
+        let (weights, taken) = (self.initializer_shapes(), self.size_names());
+        let real = self.graph.inputs.iter().filter(|input| !weights.contains_key(&*input.name));
         real.map(|input| {
             declared(input, &taken).map_err(|error| error.at(format!("input {:?}", input.name)))
         })
         .collect()
+    }
+
+    /// The inputs that have an initializer as their default, in the file's order. One of a type that
+    /// no input can have is only a weight.
+    pub fn defaults(&self) -> Vec<Input> {
+        let (weights, taken) = (self.initializer_shapes(), self.size_names());
+        let with_default = self.graph.inputs.iter().filter_map(|input| {
+            let (own, mut input) = (weights.get(&*input.name)?, declared(input, &taken).ok()?);
+            let open = |axis| Dim::named(&format!("{}.{axis}", input.name));
+            input.shape = input.shape.take().or_else(|| Some((0..own.len()).map(open).collect()));
+            Some(input)
+        });
+        with_default.collect()
+    }
+
+    fn initializer_shapes(&self) -> FxHashMap<&str, &[i64]> {
+        let dense = self.graph.initializers.iter().map(|tensor| (&*tensor.name, &*tensor.dims));
+        let sparse = self.graph.sparse_initializers.iter();
+        dense.chain(sparse.filter_map(|it| Some((&*it.values.as_ref()?.name, &*it.dims)))).collect()
+    }
+
+    fn size_names(&self) -> FxHashSet<&str> {
+        let inputs = self.graph.inputs.iter();
+        let shapes = inputs.filter_map(|input| input.ty.as_ref()?.tensor.as_ref()?.shape.as_ref());
+        shapes.flat_map(|shape| &shape.axes).map(|axis| &*axis.name).collect()
     }
 
     /// The names of the outputs, in the file's order.

@@ -17,6 +17,10 @@ pub struct Options {
     pub shapes: Vec<(String, Vec<Dim>)>,
     /// Values for inputs, which then are constants and no longer inputs of the graph.
     pub constants: Vec<(String, Array)>,
+    /// Inputs with a default that stay inputs of the graph, after the others.
+    pub overridable: Vec<String>,
+    /// Names of sizes that do not mean that their axes are equal.
+    pub split_dims: Vec<String>,
     /// Seeds the random operators that have no seed of their own. Without it, each call has a new one.
     pub seed: Option<u64>,
     /// Keeps quantize and dequantize pairs as written, instead of multiplying in integers.

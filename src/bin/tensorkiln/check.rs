@@ -9,7 +9,7 @@ use tensorkiln_ir::{bail, ensure};
 use crate::flags::Flags;
 use crate::input_files::{entries, position, read_all, read_among, tensor_files};
 use crate::inputs::Named;
-use crate::model::{self, Model};
+use crate::model::{self, Model, Reading};
 use crate::terminal::{print_line, with_progress};
 use crate::tolerance::Tolerance;
 
@@ -100,17 +100,16 @@ fn check(case: &Path, flags: &Flags) -> Result<usize> {
 
 fn check_model(path: &Path, sets: &[PathBuf], tolerance: &Tolerance, flags: &Flags) -> Result<()> {
     let mut model = Model::open(path, flags)?;
-    let data = sets
-        .iter()
-        .map(|set| Ok(read_all(set, &model.declared)?.tensors))
-        .collect::<Result<Vec<_>>>()?;
+    let data =
+        sets.iter().map(|set| Ok(read_all(set, &model)?.tensors)).collect::<Result<Vec<_>>>()?;
     let types = |given: &Named| Vec::from_iter(given.iter().map(|(_, tensor)| tensor.ty()));
     let specialize = !flags.dynamic && data.iter().all(|given| types(given) == types(&data[0]));
-    let mut compiled: Option<CompiledFunction> = None;
+    let mut compiled: Option<(CompiledFunction, Reading)> = None;
     for (set, given) in sets.iter().zip(&data) {
         let mut run = || {
-            let (function, is_reusable) = match compiled.take() {
-                Some(function) => (function, true),
+            let reading = model.reading(flags, given);
+            let (function, is_reusable) = match compiled.take().filter(|it| it.1 == reading) {
+                Some((function, _)) => (function, true),
                 None => {
                     let loaded = model.load(flags, given, specialize)?;
                     (model::compile(loaded.graph, flags.options())?, loaded.bound.is_empty())
@@ -128,7 +127,7 @@ fn check_model(path: &Path, sets: &[PathBuf], tolerance: &Tolerance, flags: &Fla
                 }
             }
             function.reset()?;
-            compiled = is_reusable.then_some(function);
+            compiled = is_reusable.then_some((function, reading));
             Ok(())
         };
         let name = set.file_name().unwrap_or_default().display();

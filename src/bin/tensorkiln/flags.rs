@@ -32,13 +32,22 @@ pub struct Flags {
     /// Make an input a constant, with the tensor in a file
     #[arg(long = "const", global = true, value_name = "NAME=FILE", value_parser = named_file)]
     pub constants: Vec<NamedFile>,
+    /// Keep an input that has a default as an input, as giving it a file does
+    #[arg(long, global = true, value_name = "NAME")]
+    pub overridable: Vec<String>,
+    /// Let the axes of this name have different sizes, as inputs in which they do are taken to mean
+    #[arg(long = "split-dim", global = true, value_name = "NAME")]
+    pub split_dims: Vec<String>,
+    /// The seed of random operators and of sampling [default: a new one each time]
+    #[arg(long, global = true, value_name = "N")]
+    pub seed: Option<u64>,
     /// Compile for all sizes, not only for those of the inputs
     #[arg(long, global = true)]
     pub dynamic: bool,
     /// Use no instruction set above this one
     #[arg(long, global = true, value_name = "ISA", value_parser = PossibleValuesParser::new(Isa::ALL.map(Isa::name)))]
     pub max_isa: Option<String>,
-    /// Round after each node, and make no rewrite that could change a bit across nodes
+    /// Round 16-bit floats after each node, keep quantization as written, and do not use Winograd's method
     #[arg(long, global = true)]
     pub strict: bool,
     /// Neither read nor write the disk cache of LLVM's code

@@ -46,9 +46,6 @@ pub struct Generate {
     /// Makes tokens that are in the context less likely [default: the model's own, or 1]
     #[arg(long, value_name = "R")]
     repetition_penalty: Option<f32>,
-    /// The seed of the draws [default: another one each time]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
     /// The most tokens of the prompt and the answer [default: the model's limit, up to 8192]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -89,7 +86,7 @@ impl Generate {
             .top_k(self.top_k)
             .top_p(self.top_p)
             .max_tokens(self.max_tokens.unwrap_or(usize::MAX));
-        let sampling = self.seed.into_iter().fold(sampling, Sampling::seed);
+        let sampling = flags.seed.into_iter().fold(sampling, Sampling::seed);
         let sampling =
             self.repetition_penalty.into_iter().fold(sampling, Sampling::repetition_penalty);
 

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use tensorkiln::{Error, Result, Tensor};
-use tensorkiln_import::onnx::Input;
 use tensorkiln_import::tensors::extension;
 use tensorkiln_ir::{bail, ensure};
 
 use crate::inputs::Named;
+use crate::model::Model;
 use crate::terminal::tell;
 
 const EXTENSIONS: [&str; 4] = ["pb", "npy", "npz", "safetensors"];
@@ -66,15 +66,21 @@ pub fn read_among(path: &Path, name: &str, names: &[&str]) -> Result<Tensor> {
     tensor.ty().map(|_| tensor)
 }
 
-/// The tensors that a folder or an archive has for the declared inputs. The rest get a note.
-pub fn read_all(path: &Path, declared: &[Input]) -> Result<Given> {
-    let names = Vec::from_iter(declared.iter().map(|input| &*input.name));
+/// The tensors that a folder or an archive has for the model's inputs. The rest get a note.
+pub fn read_all(path: &Path, model: &Model) -> Result<Given> {
+    let names =
+        Vec::from_iter(model.declared.iter().chain(&model.defaults).map(|input| &*input.name));
+    // Only the inputs that have no default are counted.
+    let required = &names[..model.declared.len()];
     if !path.is_dir() {
-        return Ok(Given { tensors: read_archive(path, &names)?, files: vec![path.to_owned()] });
+        return Ok(Given {
+            tensors: read_archive(path, &names, required)?,
+            files: vec![path.to_owned()],
+        });
     }
     let (files, stems) =
         (tensor_files(path)?, Vec::from_iter(names.iter().map(|it| file_stem(it))));
-    let numbered = |stem: &str| position(stem, "input_").filter(|&at| at < names.len());
+    let numbered = |stem: &str| position(stem, "input_").filter(|&at| at < required.len());
     let named = |stem: &str| {
         let by_name = || names.iter().position(|name| *name == stem);
         stems.iter().position(|own| own == stem).or_else(by_name)
@@ -89,7 +95,11 @@ pub fn read_all(path: &Path, declared: &[Input]) -> Result<Given> {
     for (stem, file) in &files {
         let tensors = match numbered(stem).filter(|_| counts).or_else(|| named(stem)) {
             Some(at) => vec![(names[at].to_owned(), read_among(file, names[at], &names)?)],
-            None if stem == "inputs" => read_archive(file, &names)?,
+            None if stem == "inputs" => read_archive(file, &names, required)?,
+            // A further numbered file may say which default it overrides.
+            None if position(stem, "input_").is_some() && !model.defaults.is_empty() => {
+                read_archive(file, &names, &[])?
+            }
             None => {
                 if position(stem, "output_").is_none() && stem != "outputs" {
                     note_unused(file.display(), &names);
@@ -112,11 +122,13 @@ pub fn read_all(path: &Path, declared: &[Input]) -> Result<Given> {
     Ok(given)
 }
 
-fn read_archive(path: &Path, names: &[&str]) -> Result<Named> {
+fn read_archive(path: &Path, names: &[&str], required: &[&str]) -> Result<Named> {
     let mut tensors = Tensor::load_all(path)?;
-    if let ([(name, _)], [only]) = (&mut tensors[..], names) {
+    if let ([(name, _)], [only]) = (&mut tensors[..], required)
+        && !names.contains(&&**name)
+    {
         // NumPy calls an array that was saved with no name `arr_0`.
-        if !["", "arr_0", only].contains(&&**name) {
+        if !["", "arr_0"].contains(&&**name) {
             tell(format_args!("note: {name:?} in {} is taken for input {only:?}", path.display()));
         }
         *name = (*only).to_owned();

@@ -36,7 +36,10 @@ impl InputFlags {
     pub fn read(&self, model: &Model, flags: &Flags) -> Result<Given> {
         let is_free = |name: &str| find(&model.constants, name).is_none();
         if self.is_empty() {
-            let free = model.declared.iter().filter(|input| is_free(&input.name));
+            let overridable =
+                model.defaults.iter().filter(|input| flags.overridable.contains(&input.name));
+            let free =
+                model.declared.iter().chain(overridable).filter(|input| is_free(&input.name));
             let tensors: Named = free
                 .zip(0..)
                 .map(|(input, seed)| make_up(input, seed, flags))
@@ -52,10 +55,11 @@ impl InputFlags {
             return Ok(Given { tensors, files: Vec::new() });
         }
         let mut given = match &self.inputs {
-            Some(path) => read_all(path, &model.declared)?,
+            Some(path) => read_all(path, model)?,
             None => Given::default(),
         };
-        let names = Vec::from_iter(model.declared.iter().map(|input| &*input.name));
+        let names =
+            Vec::from_iter(model.declared.iter().chain(&model.defaults).map(|input| &*input.name));
         for (name, path) in NamedFile::resolve(&self.files, "--input", &names)? {
             ensure!(is_free(&name), "input {name:?} is given by both --input and --const");
             given.tensors.retain(|(earlier, _)| *earlier != name);

@@ -20,6 +20,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tensorkiln::{Backend, Result};
 
+#[global_allocator]
+static ALLOCATOR: tensorkiln_runtime::ExitOnExhaustion = tensorkiln_runtime::ExitOnExhaustion;
+
 /// Compiles tensor graphs to native code, and runs them.
 #[derive(Parser)]
 #[command(name = "tensorkiln")]

@@ -1,5 +1,6 @@
 //! Loading a model as the flags and the inputs say.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -12,12 +13,14 @@ use tensorkiln_ir::{self as ir, ensure};
 use crate::flags::{Flags, NamedFile};
 use crate::input_files::read_one;
 use crate::inputs::Named;
-use crate::terminal::with_progress;
+use crate::terminal::{tell, with_progress};
 
 pub struct Model {
     file: ModelFile,
     /// The inputs as the file declares them, those that become constants included.
     pub declared: Vec<Input>,
+    /// The inputs that have a default.
+    pub defaults: Vec<Input>,
     /// What `--const` gives.
     pub constants: Named,
     /// The model's own file, and those of `constants`.
@@ -30,17 +33,27 @@ pub struct Loaded {
     pub bound: Vec<String>,
 }
 
+/// How a set of inputs needs the model to be read.
+#[derive(PartialEq)]
+pub struct Reading {
+    /// The defaults that are overridden.
+    overridable: Vec<String>,
+    /// The names that stand for sizes which differ.
+    split_dims: Vec<String>,
+}
+
 impl Model {
     pub fn open(path: &Path, flags: &Flags) -> Result<Self> {
         let file = with_progress("loading", || ModelFile::open(path, flags.access()))?;
         let (declared, mut constants, mut paths) =
             (file.inputs()?, Named::new(), vec![path.to_owned()]);
-        let names = Vec::from_iter(declared.iter().map(|input| &*input.name));
+        let defaults = file.defaults();
+        let names = Vec::from_iter(declared.iter().chain(&defaults).map(|input| &*input.name));
         for (name, path) in NamedFile::resolve(&flags.constants, "--const", &names)? {
             constants.push((name.clone(), read_one(&path, &name)?));
             paths.push(path);
         }
-        Ok(Self { file, declared, constants, paths })
+        Ok(Self { file, declared, defaults, constants, paths })
     }
 
     /// The files that the model and its constants were read from.
@@ -48,10 +61,45 @@ impl Model {
         [self.paths.clone(), self.file.external_paths()].concat()
     }
 
+    /// What `given` and the flags ask for.
+    pub fn reading(&self, flags: &Flags, given: &Named) -> Reading {
+        let names = self.defaults.iter().map(|input| input.name.clone());
+        let overridden = names.filter(|name| find(given, name).is_some());
+        let overridable = flags.overridable.iter().cloned().chain(overridden).collect();
+        let (mut split_dims, mut seen) = (flags.split_dims.clone(), HashMap::new());
+        let inputs = self.declared.iter().chain(&self.defaults);
+        for input in inputs.filter(|_| matches!(self.file, ModelFile::Onnx(_))) {
+            let Some(Ok(shape)) = find(given, &input.name).map(Tensor::shape) else { continue };
+            let declared = input.shape.iter().filter(|declared| declared.len() == shape.len());
+            for (size, &value) in declared.flatten().zip(shape) {
+                let Some(name) = size.as_symbol().map(|symbol| symbol.name().to_owned()) else {
+                    continue;
+                };
+                let is_fixed = flags.dims.iter().any(|(own, _)| *own == name);
+                if *seen.entry(name.clone()).or_insert(value) != value
+                    && !is_fixed
+                    && !split_dims.contains(&name)
+                {
+                    split_dims.push(name);
+                }
+            }
+        }
+        Reading { overridable, split_dims }
+    }
+
     /// The graph, with what `--dim` and `--const` fix. With `specialize`, the sizes of `given` are
     /// fixed too. An input whose value decides a rank or an axis is taken from `given`.
     pub fn load(&mut self, flags: &Flags, given: &Named, specialize: bool) -> Result<Loaded> {
         let mut options = LoadOptions::new().strict(flags.strict);
+        let Reading { overridable, split_dims } = self.reading(flags, given);
+        for name in &split_dims[flags.split_dims.len()..] {
+            tell(format_args!(
+                "note: the inputs give {name} different values, so its axes are not taken to be equal"
+            ));
+        }
+        options = overridable.iter().fold(options, |options, name| options.overridable(name));
+        options = split_dims.iter().fold(options, |options, name| options.split_dim(name));
+        options = flags.seed.into_iter().fold(options, LoadOptions::seed);
         for (name, tensor) in &self.constants {
             options = options.constant(name, tensor.clone());
         }
@@ -61,12 +109,14 @@ impl Model {
             .map(|(name, size)| (name.clone(), *size, "--dim".to_owned()))
             .collect();
         let fixed = sizes.len();
-        for input in
-            self.declared.iter().filter(|input| find(&self.constants, &input.name).is_none())
-        {
-            let Some(tensor) = find(given, &input.name) else { continue };
+        let inputs = self.declared.iter().chain(&self.defaults);
+        for input in inputs.filter(|input| find(&self.constants, &input.name).is_none()) {
+            let (Some(tensor), mut input) = (find(given, &input.name), input.clone()) else {
+                continue;
+            };
+            input.split_dims(&split_dims);
             match &input.shape {
-                Some(shape) => bind_sizes(input, shape, tensor, &mut sizes)?,
+                Some(shape) => bind_sizes(&input, shape, tensor, &mut sizes)?,
                 None if specialize => options = options.shape(&input.name, tensor.shape()?),
                 None => {
                     let names = (0..tensor.rank()?)
