@@ -23,6 +23,8 @@ pub struct Analysis {
     pub ends_epilogue: Vec<bool>,
     /// Scalars that follow from sizes in a few steps, such as the count that a mean divides by.
     pub is_trivial: Vec<bool>,
+    /// Large masks, which take a few steps for each element.
+    pub is_mask: Vec<bool>,
     /// The iterations of the largest loop that could be fused into each node.
     pub work: Vec<f64>,
 }
@@ -35,6 +37,7 @@ impl Analysis {
             is_contraction,
             ends_epilogue: vec![false; count],
             is_trivial: trivial(graph),
+            is_mask: super::masks::masks(graph),
             work: Vec::new(),
         };
         let mut readers: Vec<Vec<Value>> = vec![Vec::new(); count];

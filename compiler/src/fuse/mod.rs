@@ -17,6 +17,7 @@ mod expand;
 pub mod expr;
 pub mod index;
 pub mod kernel;
+mod masks;
 mod normalize;
 mod print;
 mod row_block;
@@ -192,6 +193,7 @@ impl Fuser<'_> {
         }
         let free = match node.op {
             Op::Iota(_) | Op::Sizes(_) => true,
+            _ if self.analysis.is_mask[value.position()] && uses.iter().all(roomy) => true,
             // Along the last axis, its test would differ from lane to lane.
             Op::Pad { axis, .. } => axis + 1 < node.ty.rank() && uses.iter().all(roomy),
             _ => self.analysis.is_trivial[value.position()],
