@@ -22,4 +22,5 @@ for backend in cranelift llvm; do
     check=("$binary" check --backend "$backend" --no-cache)
     "$venv/bin/python" tests/onnx/conformance.py "$cases/node" "${check[@]}"
     "${check[@]}" "$cases/own" | grep -v '^ok '
+    "${check[@]}" --dynamic "$cases/own" | grep -v '^ok '
 done

@@ -28,5 +28,5 @@ pub const MAX_NODES: usize = 1 << 22;
 /// How deeply branches, loops and a model's own functions may nest.
 pub const MAX_NESTING: usize = 32;
 
-/// The most tensors of a sequence or a split, and so the most passes of an unrolled loop.
+/// The most tensors of a list that import writes out, and the most passes of an unrolled loop.
 pub const MAX_SEQUENCE: usize = 1 << 13;

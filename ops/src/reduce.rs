@@ -67,8 +67,22 @@ impl Builder {
         keep: bool,
         last: bool,
     ) -> Result<Value> {
-        let filled = Condition::AtMost(Dim::ONE, self.size(x, axis)?);
+        let (size, mut others) = (self.size(x, axis)?, self.shape(x));
+        others.remove(axis);
+        let filled = Condition::AtMost(Dim::product(&others).minimum(1), size);
         self.require(filled, "an empty axis has no least or greatest element")?;
+        self.unchecked_arg_extreme(extreme, x, axis, keep, last)
+    }
+
+    /// As [`Builder::arg_extreme`], with any number for an empty axis.
+    pub fn unchecked_arg_extreme(
+        &mut self,
+        extreme: Reduction,
+        x: Value,
+        axis: usize,
+        keep: bool,
+        last: bool,
+    ) -> Result<Value> {
         let best = self.reduce(extreme, x, &[axis], true)?;
         let mut found = self.eq(x, best)?;
         if self.dtype(x).is_float() {

@@ -20,7 +20,15 @@ impl Builder {
         if shape.iter().filter(|size| size.is_none()).count() > 1 {
             return Err(self.error("only one size of a new shape can be left to infer"));
         }
-        let rest = self.ty(x).count().floor_div(Dim::product(shape.iter().flatten()));
+        // An empty axis on each side cancels, as it does when its size is symbolic.
+        let (mut own, mut given) = (self.shape(x), Vec::from_iter(shape.iter().flatten()));
+        while let Some((a, b)) =
+            own.iter().position(|size| *size == 0).zip(given.iter().position(|size| **size == 0))
+        {
+            own.remove(a);
+            given.remove(b);
+        }
+        let rest = Dim::product(&own).floor_div(Dim::product(given));
         let shape: Vec<Dim> =
             shape.iter().map(|size| size.as_ref().unwrap_or(&rest).into()).collect();
         self.reshape(x, &shape)

@@ -19,6 +19,8 @@ from onnx.reference import ReferenceEvaluator
 onnxruntime.set_default_logger_severity(3)
 RANDOM = np.random.default_rng(0)
 Feeds = dict[str, np.ndarray]
+# A name, a model, and for each run the arguments of `feeds`.
+Case = tuple[str, onnx.ModelProto, list[dict[str, Any]]]
 
 
 def model(inputs: str, outputs: str, body: str, opset: int = 21, **weights: Any) -> onnx.ModelProto:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from cases import RANDOM, feeds, model, write
+from cases import RANDOM, Case, feeds, model, write
+from control import long_transforms, ranks, sequences, slices, small_pools
+from microsoft import cross_attentions, grouped_queries, partial_rotations
 
-Case = tuple[str, onnx.ModelProto, list[dict[str, Any]]]
 IMAGE, RESULT = "float[n, 4, h, w] x", "float[] y"
 IMAGES = [{"n": 2, "h": 7, "w": 10}, {"n": 1, "h": 8, "w": 5}]
 
@@ -251,7 +252,8 @@ def attentions() -> Iterator[Case]:
 
 if __name__ == "__main__":
     families = [convolutions, pools, resizes, movements, signals, recurrences, loops, integers]
-    for family in [*families, attentions]:
+    families += [attentions, grouped_queries, cross_attentions, partial_rotations]
+    for family in [*families, sequences, slices, ranks, small_pools, long_transforms]:
         for number, (name, graph, sizes) in enumerate(family()):
             write(
                 Path(sys.argv[1], f"{name}_{number}"), graph, [feeds(graph, **own) for own in sizes]

@@ -6,15 +6,15 @@ use tensorkiln_ir::{Dim, Error, Result, bail, ensure};
 use tensorkiln_ops::{Builder, Scope};
 
 use super::fork::{Forks, Outputs};
-use super::node::{Item, Node, domain, operator_name, origin};
-use super::operators::{self, Convert, Lessons, NEWEST_OPSET};
+use super::node::{Item, Node, domain, items, operator_name, origin};
+use super::operators::{self, Convert, Lessons, NEWEST_OPSET, Operator};
 use super::order::{Plan, plan};
 use super::{Model, Options, Resolver, foreign, known, proto};
 
 /// What gives a node its meaning.
 pub enum Meaning<'m> {
     Function(&'m proto::Function),
-    Operator(Convert),
+    Operator(&'static Operator),
     Foreign(&'m dyn Resolver),
 }
 
@@ -267,16 +267,20 @@ impl<'m> Converter<'m> {
             serial: self.converted as u64,
             passes: self.passes.clone(),
         };
-        let tensors = |values: Vec<_>| values.into_iter().map(Item::Tensor).collect::<Vec<_>>();
         let mut results = match self.meaning(stored) {
-            Some(Meaning::Operator(Convert::One(convert))) => {
-                vec![Item::Tensor(convert(b, &node)?)]
+            Some(Meaning::Operator(operator)) => {
+                let results = match operator.convert {
+                    Convert::One(convert) => items([convert(b, &node)?]),
+                    Convert::Many(convert) => items(convert(b, &node)?),
+                    Convert::Item(convert) => vec![convert(b, &node)?],
+                    Convert::Nested(convert) => convert(self, b, &node)?,
+                };
+                node.ignore(operator.ignored);
+                node.require_all_read()?;
+                results
             }
-            Some(Meaning::Operator(Convert::Many(convert))) => tensors(convert(b, &node)?),
-            Some(Meaning::Operator(Convert::Item(convert))) => vec![convert(b, &node)?],
-            Some(Meaning::Operator(Convert::Nested(convert))) => convert(self, b, &node)?,
             Some(Meaning::Function(function)) => self.call(b, function, &node)?,
-            Some(Meaning::Foreign(resolver)) => tensors(foreign::call(self, b, resolver, &node)?),
+            Some(Meaning::Foreign(resolver)) => items(foreign::call(self, b, resolver, &node)?),
             None => bail!("the operator is not supported"),
         };
         if let Some(missing) = (results.len()..stored.outputs.len()).find(|&at| node.wants(at)) {
@@ -310,7 +314,7 @@ impl<'m> Converter<'m> {
         let frame = Frame {
             scopes: Vec::new(),
             opsets: &function.opsets,
-            attributes: node.attributes.iter().copied().chain(defaults).collect(),
+            attributes: node.attributes.read_all().iter().copied().chain(defaults).collect(),
             caller: format!("{} > ", b.origin()),
         };
         let outer = std::mem::replace(&mut self.frame, frame);

@@ -16,7 +16,7 @@ pub fn call(
 ) -> Result<Vec<Value>> {
     let present = (0..node.items.len()).filter_map(|at| node.optional(at).transpose());
     let operands = present.collect::<Result<Vec<_>>>()?;
-    let attributes = node.attributes.iter().map(|&(name, stored)| {
+    let attributes = node.attributes.read_all().iter().map(|&(name, stored)| {
         let value = match (stored.kind, &stored.tensor) {
             (kind::FLOAT, _) => Attribute::Float(stored.float.unwrap_or_default()),
             (kind::INT, _) => Attribute::Int(stored.int.unwrap_or_default()),

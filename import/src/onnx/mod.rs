@@ -18,6 +18,7 @@ mod options;
 mod order;
 pub mod proto;
 pub(crate) mod tensor;
+mod tracked;
 
 pub use model::{Input, Model};
 pub use operators::{NEWEST_OPSET, operator_table};

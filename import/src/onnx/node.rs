@@ -7,6 +7,7 @@ use tensorkiln_ops::Builder;
 
 use super::operators::{Quantized, Sequence};
 use super::proto::{self, kind};
+use super::tracked::Tracked;
 use super::{Model, Options, tensor};
 
 /// What a name in an ONNX graph stands for.
@@ -67,9 +68,9 @@ pub struct Node<'m> {
     pub stored: &'m proto::Node,
     /// The version of the default domain that gives the operator its meaning.
     pub opset: i64,
-    pub items: Vec<Item>,
+    pub items: Tracked<Item>,
     /// With each reference to an attribute of a function's call resolved.
-    pub attributes: Vec<(&'m str, &'m proto::Attribute)>,
+    pub attributes: Tracked<(&'m str, &'m proto::Attribute)>,
     /// For each output, whether anything reads it.
     pub wanted: Vec<bool>,
     pub model: &'m Model,
@@ -111,7 +112,33 @@ impl<'m> Node<'m> {
     }
 
     pub fn attribute(&self, name: &str) -> Option<&'m proto::Attribute> {
-        self.attributes.iter().find(|(own, _)| *own == name).map(|&(_, attribute)| attribute)
+        self.attributes.find(|(own, _)| *own == name).map(|&(_, attribute)| attribute)
+    }
+
+    /// Says that these attributes cannot change the result.
+    pub fn ignore(&self, names: &[&str]) {
+        names.iter().for_each(|name| _ = self.attribute(name));
+    }
+
+    /// Says that the inputs at these positions cannot change the result.
+    pub fn ignore_inputs(&self, positions: &[usize]) {
+        positions.iter().for_each(|&position| _ = self.item(position));
+    }
+
+    /// Refuses the node if it has an input or an attribute that was neither read nor ignored.
+    pub fn require_all_read(&self) -> Result<()> {
+        if let Some((at, _)) = self.items.unread().find(|(_, item)| !matches!(item, Item::Absent)) {
+            bail!("input {at}, {:?}, is not supported", self.stored.inputs[at]);
+        }
+        // ONNX keeps the first kind for tools' own notes. The second was a hint about memory.
+        let is_note = |name: &str| name.starts_with("__") || name == "consumed_inputs";
+        if let Some((_, (name, _))) = self.attributes.unread().find(|(_, (name, _))| !is_note(name))
+        {
+            let count = self.attributes.read_all().iter().filter(|(own, _)| own == name).count();
+            let fault = if count > 1 { "is given twice" } else { "is not supported" };
+            bail!("the attribute {name:?} {fault}");
+        }
+        Ok(())
     }
 
     /// An attribute of the given kind. Files of the first IR version leave the kind out.
@@ -134,8 +161,16 @@ impl<'m> Node<'m> {
         self.optional_int(name)?.ok_or_else(|| missing(name))
     }
 
+    /// Runtimes disagree on what any number but 0 and 1 means.
     pub fn flag(&self, name: &str, default: bool) -> Result<bool> {
-        Ok(self.int(name, default.into())? != 0)
+        let number = self.int(name, default.into())?;
+        ensure!(matches!(number, 0 | 1), "{name} is {number}, but must be 0 or 1");
+        Ok(number == 1)
+    }
+
+    /// A flag that is off by default, and for which any number but 0 is defined to be on.
+    pub fn is_nonzero(&self, name: &str) -> Result<bool> {
+        Ok(self.int(name, 0)? != 0)
     }
 
     /// An attribute that counts something. It is required if there is no default.

@@ -1,5 +1,6 @@
 //! Activation functions, and softmax in its forms.
 
+use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{Dim, Result, Value};
 use tensorkiln_ops::Builder;
 
@@ -96,10 +97,8 @@ pub(super) fn thresholded_relu(b: &mut Builder, x: Value, alpha: f64) -> Result<
 }
 
 fn hardmax(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
-    if b.ty(x).count() == 0 {
-        return Ok(x);
-    }
-    let (best, positions) = (b.argmax(x, axis, true)?, b.iota_along(&b.shape(x), axis)?);
+    let best = b.unchecked_arg_extreme(Reduction::Max, x, axis, true, false)?;
+    let positions = b.iota_along(&b.shape(x), axis)?;
     of(best).eq(positions).cast(b.dtype(x)).build(b)
 }
 

@@ -15,7 +15,8 @@ use crate::onnx::node::{Item, Node, shape_of};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("Attention", attention),
-    many("LinearAttention", linear),
+    // The size of a chunk is a hint for speed.
+    many("LinearAttention", linear).ignoring(&["chunk_size"]),
     one("RotaryEmbedding", |b, n| as_float(b, n, |b, x| rotary(b, n, x))),
 ];
 
@@ -26,6 +27,12 @@ pub(super) fn split_heads(b: &mut Builder, x: Value, heads: usize) -> Result<Val
     let [batch, length, width] = shape_of(b, x)?;
     let x = b.reshape(x, &[batch, length, heads.into(), width.floor_div(heads)])?;
     b.transpose(x, 1, 2)
+}
+
+/// `x`, which already is heads. Its shape says how many, whatever the attribute `count` does.
+pub(super) fn stating_heads(node: &Node, count: &str, x: Value) -> Value {
+    node.ignore(&[count]);
+    x
 }
 
 pub(super) fn join_heads(b: &mut Builder, x: Value) -> Result<Value> {
@@ -56,7 +63,7 @@ fn scale(node: &Node, width: &Dim) -> Result<Formula> {
 
 pub(super) fn soft_capped(b: &mut Builder, node: &Node, scores: Value) -> Result<Value> {
     match node.float("softcap", 0.0)? {
-        0.0 => Ok(scores),
+        ..=0.0 => Ok(scores),
         cap => ((of(scores) / cap).tanh() * cap).build(b),
     }
 }
@@ -84,7 +91,7 @@ fn attention(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
     let (dtype, is_flat) = (b.dtype(node.input(0)?), b.rank(node.input(0)?) == 3);
     let mut heads = |at, count| match node.input(at)? {
         x if b.rank(x) == 3 => split_heads(b, x, node.count(count, None)?),
-        x => Ok(x),
+        x => Ok(stating_heads(node, count, x)),
     };
     let (query, mut key, mut value) =
         (heads(0, "q_num_heads")?, heads(1, "kv_num_heads")?, heads(2, "kv_num_heads")?);
@@ -196,8 +203,19 @@ pub(super) fn rotate(
     if rest == 0 { Ok(turned) } else { b.concat(&[turned, still], 3) }
 }
 
+/// The rows of a table at `positions`, of which a negative one is out of range.
+pub(super) fn rows_at(b: &mut Builder, table: Value, positions: Value) -> Result<Value> {
+    let (positions, rows) = (of(b.as_indices(positions)?), b.size(table, 0)?);
+    let positions = positions.lt(0).select(&positions - rows, &positions).build(b)?;
+    b.gather(table, &[positions])
+}
+
 fn rotary(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
-    let heads = if b.rank(x) == 3 { split_heads(b, x, node.count("num_heads", None)?)? } else { x };
+    let heads = if b.rank(x) == 3 {
+        split_heads(b, x, node.count("num_heads", None)?)?
+    } else {
+        stating_heads(node, "num_heads", x)
+    };
     let turning = match node.int("rotary_embedding_dim", 0)? {
         0 => b.size(heads, 3)?,
         stated => stated.into(),
@@ -205,7 +223,7 @@ fn rotary(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let mut angles = |at| {
         let table = node.input(at)?;
         let chosen =
-            node.optional(3)?.map_or(Ok(table), |positions| b.gather(table, &[positions]))?;
+            node.optional(3)?.map_or(Ok(table), |positions| rows_at(b, table, positions))?;
         b.coerce_axis(chosen, 2, &turning.floor_div(2))
     };
     let angles = [angles(1)?, angles(2)?];

@@ -1,6 +1,6 @@
 //! Convolutions, and the attributes of a sliding window that pools share with them.
 
-use tensorkiln_ir::graph::Reduction;
+use tensorkiln_ir::graph::{Condition, Reduction};
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
 use tensorkiln_ops::{Builder, Sliding};
 
@@ -36,11 +36,7 @@ pub(super) fn span(taps: &Dim, sliding: &Sliding) -> Dim {
 /// The strides, dilations and pads as the attributes give them.
 pub(super) fn stated_sliding(node: &Node, rank: usize) -> Result<Vec<Sliding>> {
     let (strides, dilations) = (node.counts("strides", rank)?, node.counts("dilations", rank)?);
-    let pads = if auto_pad(node)? == "NOTSET" {
-        node.ints_for("pads", 2 * rank, 0)?
-    } else {
-        vec![0; 2 * rank]
-    };
+    let pads = node.ints_for("pads", 2 * rank, 0)?;
     ensure!(pads.iter().all(|pad| i32::try_from(*pad).is_ok()), "the pads {pads:?} are too large");
     let axis = |at: usize| Sliding {
         stride: strides[at],
@@ -50,11 +46,38 @@ pub(super) fn stated_sliding(node: &Node, rank: usize) -> Result<Vec<Sliding>> {
     Ok((0..rank).map(axis).collect())
 }
 
+/// As [`stated_sliding`], for a node whose `auto_pad` may overrule its pads.
+fn overruled_sliding(b: &mut Builder, node: &Node, taps: &[Dim]) -> Result<Vec<Sliding>> {
+    require_kernel_shape(b, node, taps)?;
+    let mut axes = stated_sliding(node, taps.len())?;
+    if auto_pad(node)? != "NOTSET" {
+        axes.iter_mut().for_each(|axis| axis.padding = Default::default());
+    }
+    Ok(axes)
+}
+
+pub(super) fn require_kernel_shape(b: &mut Builder, node: &Node, taps: &[Dim]) -> Result<()> {
+    let Some(stated) = node.ints("kernel_shape")?.filter(|stated| !stated.is_empty()) else {
+        return Ok(());
+    };
+    let message = format!("kernel_shape is {stated:?}, but the filter has {taps:?}");
+    ensure!(stated.len() == taps.len(), "{message}");
+    let mut pairs = stated.iter().zip(taps);
+    pairs.try_for_each(|(&size, own)| {
+        b.require(Condition::Equal(size.into(), own.clone()), &message)
+    })
+}
+
 /// How windows of `taps` slide over `x`, with `auto_pad` worked out.
-pub(super) fn sliding(b: &Builder, node: &Node, x: Value, taps: &[Dim]) -> Result<Vec<Sliding>> {
+pub(super) fn sliding(
+    b: &mut Builder,
+    node: &Node,
+    x: Value,
+    taps: &[Dim],
+) -> Result<Vec<Sliding>> {
     let (sizes, mode) = (spatial_shape(b, x)?, auto_pad(node)?);
     ensure!(sizes.len() == taps.len(), "a window of {taps:?} does not fit {}", b.ty(x));
-    let mut axes = stated_sliding(node, taps.len())?;
+    let mut axes = overruled_sliding(b, node, taps)?;
     for ((axis, size), taps) in
         axes.iter_mut().zip(sizes).zip(taps).filter(|_| mode.starts_with("SAME"))
     {
@@ -76,8 +99,8 @@ fn accumulator(dtype: DType) -> DType {
 
 pub(super) fn conv(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, filter) = (node.input(0)?, node.input(1)?);
-    let (axes, groups) =
-        (sliding(b, node, x, &spatial_shape(b, filter)?)?, node.count("group", Some(1))?);
+    let taps = spatial_shape(b, filter)?;
+    let (axes, groups) = (sliding(b, node, x, &taps)?, node.count("group", Some(1))?);
     let sums = match dequantized_conv(b, node, &axes, groups)? {
         Some(sums) => sums,
         None => b.conv_as(x, filter, &axes, groups, accumulator(b.dtype(x)))?,
@@ -92,7 +115,7 @@ fn conv_transpose(b: &mut Builder, node: &Node) -> Result<Value> {
     let rank = sizes.len();
     ensure!(rank == taps.len(), "{} cannot be convolved with {}", b.ty(x), b.ty(filter));
     let (mut axes, extra) =
-        (stated_sliding(node, rank)?, node.ints_for("output_padding", rank, 0)?);
+        (overruled_sliding(b, node, &taps)?, node.ints_for("output_padding", rank, 0)?);
     let stated = node.ints("output_shape")?.filter(|shape| !shape.is_empty());
     ensure!(stated.is_none_or(|shape| shape.len() >= rank), "output_shape has too few axes");
     for (at, axis) in axes.iter_mut().enumerate() {

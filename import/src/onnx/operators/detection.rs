@@ -43,10 +43,10 @@ fn suppress(b: &mut Builder, node: &Node) -> Result<Value> {
     let (most, overlap, least) = (setting(2)?, setting(3)?, setting(4)?);
     let most = most.map_or(of(0), of).clamp(0, count).build(b)?;
     let most = known::size(b, most, Some(count.clone()))?;
-    if most == 0 {
+    let sides = edges(b, node, boxes)?;
+    if most.is_at_most(0) {
         return zeros(b, DType::I64, &[Dim::ZERO, 3.into()]);
     }
-    let sides = edges(b, node, boxes)?;
     let live = least.map_or(of(scores).eq(scores), |least| of(scores).gt(least)).build(b)?;
     let picks =
         b.full(Scalar::from_i64(DType::I64, -1), &[batch.clone(), classes.clone(), most.clone()])?;
@@ -90,9 +90,9 @@ fn roi_align(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
         (b.coerce(node.input(2)?, std::slice::from_ref(&count))?, b.move_axis(x, 1, 3)?);
     let bins = [node.count("output_height", Some(1))?, node.count("output_width", Some(1))?];
     let (scale, ratio) = (node.float("spatial_scale", 1.0)?, node.int("sampling_ratio", 0)?);
-    let transform =
-        node.choice("coordinate_transformation_mode", &["half_pixel", "output_half_pixel"])?;
-    let shifted = node.opset >= 16 && transform == "half_pixel";
+    let transforms = ["half_pixel", "output_half_pixel"];
+    let shifted = node.opset >= 16
+        && node.choice("coordinate_transformation_mode", &transforms)? == "half_pixel";
     let results = iterate::counted(b, &count, &[], &mut |b, at, _| {
         let roi = iterate::element(b, rois, 0, at)?;
         let (mut axes, mut samples) = (Vec::new(), Dim::ONE);

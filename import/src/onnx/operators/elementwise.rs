@@ -9,6 +9,9 @@ use crate::onnx::formula::{Formula, of};
 use crate::onnx::known;
 use crate::onnx::node::{Item, Node, missing};
 
+/// The attributes that concern only 8-bit floats.
+const NARROW_FLOATS: &[&str] = &["saturate", "round_mode"];
+
 pub(super) const OPERATORS: &[Operator] = &[
     one("Abs", |b, n| b.abs(n.input(0)?)),
     one("Acos", |b, n| b.unary(Unary::Acos, n.input(0)?)),
@@ -25,8 +28,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("BitwiseNot", |b, n| b.not(n.input(0)?)),
     one("BitwiseOr", |b, n| binary(b, n, Binary::Or)),
     one("BitwiseXor", |b, n| binary(b, n, Binary::Xor)),
-    one("Cast", cast).note("A float out of an integer's range saturates, and NaN gives 0"),
-    one("CastLike", |b, n| b.convert(n.input(0)?, b.dtype(n.input(1)?))),
+    one("Cast", cast)
+        .ignoring(NARROW_FLOATS)
+        .note("A float out of an integer's range saturates, and NaN gives 0"),
+    one("CastLike", |b, n| b.convert(n.input(0)?, b.dtype(n.input(1)?))).ignoring(NARROW_FLOATS),
     one("Ceil", |b, n| b.unary(Unary::Ceil, n.input(0)?)),
     one("Clip", clip),
     one("Cos", |b, n| b.cos(n.input(0)?)),
@@ -72,6 +77,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// Both inputs. Before opset 7, `axis` could say where the second lines up with the first.
 fn pair(b: &mut Builder, node: &Node) -> Result<(Value, Value)> {
     let (x, mut y) = (node.input(0)?, node.input(1)?);
+    // Without it the shapes had to be equal, and broadcasting those changes nothing.
+    node.ignore(&["broadcast"]);
     if node.opset < 7 && node.attribute("axis").is_some() {
         for _ in node.axis(b, x, 0)? + b.rank(y)..b.rank(x) {
             y = b.unsqueeze(y, b.rank(y))?;
@@ -136,6 +143,9 @@ fn dropout(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let training = node.optional(2)?.filter(|&flag| known::as_size(b, flag).is_none_or(|f| f != 0));
     let Some(training) = training else {
+        // Nothing is dropped.
+        node.ignore(&["ratio", "seed", "is_test"]);
+        node.ignore_inputs(&[1]);
         let ones = b.full_like(x, 1.0)?;
         return Ok(vec![x, if node.opset < 10 { ones } else { b.cast(ones, DType::Bool)? }]);
     };

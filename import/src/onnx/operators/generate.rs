@@ -12,7 +12,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     item("Constant", constant),
     one("ConstantOfShape", constant_of_shape),
     one("EyeLike", eye_like),
-    one("Range", range),
+    one("Range", range).ignoring(&["stash_type"]),
 ];
 
 /// An initializer, or the value of a `Constant`.

@@ -24,7 +24,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ScatterElements", scatter_elements),
     one("ScatterND", scatter_nd),
     one("TensorScatter", tensor_scatter),
-    many("TopK", top_k),
+    // The result is always sorted, which is also an order for one that need not be.
+    many("TopK", top_k).ignoring(&["sorted"]),
     many("Unique", unique).note(DATA_SIZED),
 ];
 
@@ -174,7 +175,11 @@ fn axis_or_flat(b: &mut Builder, node: &Node) -> Result<(Value, usize)> {
 
 fn compress(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, axis) = axis_or_flat(b, node)?;
-    b.compress(x, node.input(1)?, axis)
+    // As in ONNX Runtime, what the condition has beyond the axis does not count.
+    let count = b.ty(node.input(1)?).count();
+    let mask = b.reshape(node.input(1)?, std::slice::from_ref(&count))?;
+    let mask = b.narrow(mask, 0, 0, count.minimum(b.size(x, axis)?))?;
+    b.compress(x, mask, axis)
 }
 
 fn non_zero(b: &mut Builder, node: &Node) -> Result<Value> {

@@ -21,7 +21,9 @@ mod text;
 mod conv;
 mod einsum;
 mod elementwise;
+mod fourier;
 mod generate;
+mod hidden;
 mod indexing;
 mod iterate;
 mod loss;
@@ -84,7 +86,9 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("ai.onnx.preview", attention::PREVIEW_OPERATORS),
     ("com.microsoft", microsoft::attention::OPERATORS),
     ("com.microsoft", microsoft::fused::OPERATORS),
+    ("com.microsoft", microsoft::grouped::OPERATORS),
     ("com.microsoft", microsoft::quantized::OPERATORS),
+    ("com.microsoft", microsoft::rotary::OPERATORS),
 ];
 
 type One = fn(&mut Builder, &Node) -> Result<Value>;
@@ -105,28 +109,34 @@ pub enum Convert {
 
 pub struct Operator {
     name: &'static str,
-    convert: Convert,
+    pub convert: Convert,
+    /// The attributes that can never change its result.
+    pub ignored: &'static [&'static str],
     /// What a user should know, for the table in the docs.
     note: &'static str,
 }
 
 const fn one(name: &'static str, convert: One) -> Operator {
-    Operator { name, convert: Convert::One(convert), note: "" }
+    Operator { name, convert: Convert::One(convert), ignored: &[], note: "" }
 }
 
 const fn many(name: &'static str, convert: Many) -> Operator {
-    Operator { name, convert: Convert::Many(convert), note: "" }
+    Operator { name, convert: Convert::Many(convert), ignored: &[], note: "" }
 }
 
 const fn item(name: &'static str, convert: AnyItem) -> Operator {
-    Operator { name, convert: Convert::Item(convert), note: "" }
+    Operator { name, convert: Convert::Item(convert), ignored: &[], note: "" }
 }
 
 const fn nested(name: &'static str, convert: Nested) -> Operator {
-    Operator { name, convert: Convert::Nested(convert), note: "" }
+    Operator { name, convert: Convert::Nested(convert), ignored: &[], note: "" }
 }
 
 impl Operator {
+    const fn ignoring(self, ignored: &'static [&'static str]) -> Self {
+        Self { ignored, ..self }
+    }
+
     const fn note(self, note: &'static str) -> Self {
         Self { note, ..self }
     }
@@ -136,9 +146,9 @@ fn rows() -> impl Iterator<Item = (&'static str, &'static Operator)> {
     FAMILIES.iter().flat_map(|&(domain, rows)| rows.iter().map(move |row| (domain, row)))
 }
 
-pub fn find(domain: &str, name: &str) -> Option<Convert> {
-    static INDEX: LazyLock<FxHashMap<(&str, &str), Convert>> =
-        LazyLock::new(|| rows().map(|(domain, row)| ((domain, row.name), row.convert)).collect());
+pub fn find(domain: &str, name: &str) -> Option<&'static Operator> {
+    static INDEX: LazyLock<FxHashMap<(&str, &str), &Operator>> =
+        LazyLock::new(|| rows().map(|(domain, row)| ((domain, row.name), row)).collect());
     INDEX.get(&(domain, name)).copied()
 }
 

@@ -10,8 +10,9 @@ use crate::onnx::formula::of;
 use crate::onnx::node::{Node, distinct_axes};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    many("BatchNormalization", batch).note("Training mode from opset 14 on"),
-    one("GroupNormalization", group),
+    many("BatchNormalization", batch).note("In training mode, no saved mean or variance"),
+    // The statistics are always taken in 32 bits or more.
+    one("GroupNormalization", group).ignoring(&["stash_type"]),
     one("InstanceNormalization", instance),
     one("LRN", local_response),
     many("LayerNormalization", layer),
@@ -55,7 +56,7 @@ fn trailing(b: &mut Builder, node: &Node, centred: bool, dtype: DType) -> Result
     let x = node.input(0)?;
     let axes: Vec<usize> = (node.axis(b, x, -1)?..b.rank(x)).collect();
     let [unit, mean, inverse] = normalized(b, x, &axes, node.float("epsilon", 1e-5)?, centred)?;
-    let result = affine(b, unit, node.input(1)?, node.optional(2)?)?;
+    let result = affine(b, unit, node.input(1)?, if centred { node.optional(2)? } else { None })?;
     let stash = node.dtype("stash_type")?.unwrap_or(DType::F32);
     Ok(vec![b.cast(result, dtype)?, b.cast(mean, stash)?, b.cast(inverse, stash)?])
 }
@@ -81,9 +82,15 @@ fn batch(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
     let (scale, bias, mean, variance) =
         (parameter(1)?, parameter(2)?, parameter(3)?, parameter(4)?);
     let (epsilon, mut running) = (node.float("epsilon", 1e-5)?, Vec::new());
-    let result = if node.flag("training_mode", false)? {
+    let momentum = node.float("momentum", 0.9)?;
+    // Before opset 14, a node trains if it has the outputs for that.
+    let trains = match node.opset {
+        14.. => node.flag("training_mode", false)?,
+        _ => node.stored.outputs.len() > 1 && !node.flag("is_test", false)?,
+    };
+    node.ignore(&["is_test"]);
+    let result = if trains {
         let axes: Vec<usize> = (0..b.rank(x)).filter(|&axis| axis != 1).collect();
-        let momentum = node.float("momentum", 0.9)?;
         for (at, old, new) in
             [(3, mean, b.mean(x, &axes, true)?), (4, variance, b.variance(x, &axes, true)?)]
         {

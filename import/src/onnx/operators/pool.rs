@@ -71,7 +71,7 @@ fn windows_along(size: &Dim, reach: &Dim, axis: &Sliding, rounds_up: bool) -> (D
 }
 
 impl Pool {
-    fn of(b: &Builder, node: &Node, x: Value) -> Result<Self> {
+    fn of(b: &mut Builder, node: &Node, x: Value) -> Result<Self> {
         let taps = kernel_shape(node)?;
         let (axes, is_same) = (sliding(b, node, x, &taps)?, auto_pad(node)?.starts_with("SAME"));
         let rounds_up = node.flag("ceil_mode", false)?;
@@ -155,6 +155,7 @@ fn max(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let (pool, shape) = (Pool::of(b, node, x)?, b.shape(x));
     let peaks = pool.reduce(b, Reduction::Max, x)?;
+    let is_column_major = node.flag("storage_order", false)?;
     if !node.wants(1) {
         return Ok(vec![peaks]);
     }
@@ -166,7 +167,7 @@ fn max(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
         | of(windows).ne(windows);
     let candidates = found.select(positions, i64::MAX).build(b)?;
     let mut first = of(b.reduce(Reduction::Min, candidates, &tap_axes, false)?);
-    if node.flag("storage_order", false)? {
+    if is_column_major {
         let (flat, area) = (first.clone(), Dim::product(&shape[2..]));
         first = &flat / &area * &area;
         for axis in 2..shape.len() {
@@ -180,6 +181,7 @@ fn max(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
 fn unpool(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, taps) = (node.input(0)?, kernel_shape(node)?);
     let mut shape = b.shape(x);
+    ensure!(node.attribute("dilations").is_none(), "the attribute \"dilations\" is not supported");
     ensure!(shape.len() == 2 + taps.len(), "a window of {taps:?} does not fit {}", b.ty(x));
     for ((size, axis), taps) in
         shape[2..].iter_mut().zip(stated_sliding(node, taps.len())?).zip(taps)

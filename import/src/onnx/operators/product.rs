@@ -11,7 +11,8 @@ use crate::onnx::node::{Node, shape_of};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Det", |b, n| as_float(b, n, determinant)),
-    one("Gemm", gemm),
+    // The bias always broadcasts.
+    one("Gemm", gemm).ignoring(&["broadcast"]),
     one("GroupedMatMul", grouped).note("Copies the chosen matrix for each row"),
     one("MatMul", |b, n| product(b, n, [false; 2]).and_then(|y| b.cast(y, b.dtype(n.input(0)?)))),
 ];
@@ -38,7 +39,7 @@ fn product(b: &mut Builder, node: &Node, swaps: [bool; 2]) -> Result<Value> {
 
 pub(super) fn gemm(b: &mut Builder, node: &Node) -> Result<Value> {
     shape_of::<2>(b, node.input(1)?)?;
-    let product = product(b, node, [node.flag("transA", false)?, node.flag("transB", false)?])?;
+    let product = product(b, node, [node.is_nonzero("transA")?, node.is_nonzero("transB")?])?;
     let (alpha, beta) = (node.float("alpha", 1.0)?, node.float("beta", 1.0)?);
     let is_whole = alpha.fract() == 0.0 && beta.fract() == 0.0;
     let wide = if b.dtype(product).is_float() || is_whole { b.dtype(product) } else { DType::F64 };
@@ -56,7 +57,7 @@ fn grouped(b: &mut Builder, node: &Node) -> Result<Value> {
     let ([rows, depth], [_, _]) = (shape_of(b, x)?, shape_of(b, groups)?);
     shape_of::<3>(b, node.input(1)?)?;
     let groups = b.coerce_axis(groups, 0, &rows)?;
-    let weights = transposed(b, node.input(1)?, node.flag("transB", false)?)?;
+    let weights = transposed(b, node.input(1)?, node.is_nonzero("transB")?)?;
     let (x, chosen) =
         (b.reshape(x, &[rows, Dim::ONE, Dim::ONE, depth])?, b.gather(weights, &[groups])?);
     let product = b.matmul(x, chosen).and_then(|product| b.squeeze(product, 2))?;
@@ -72,7 +73,7 @@ fn determinant(b: &mut Builder, x: Value) -> Result<Value> {
     let x = b.coerce_axis(x, across, &shape[down])?;
     let one =
         b.full(Scalar::from_i64(b.dtype(x), 1), &[&shape[..down], &[Dim::ONE, Dim::ONE]].concat())?;
-    if shape[down] == 0 {
+    if shape[down].is_at_most(0) {
         return b.reshape(one, &shape[..down]);
     }
     let rows = of(b.iota(&shape[down]).and_then(|rows| b.unsqueeze(rows, 1))?);

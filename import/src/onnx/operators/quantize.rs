@@ -29,7 +29,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     one("QLinearConv", linear_conv),
     one("QLinearMatMul", linear_matmul),
-    one("QuantizeLinear", quantize).note("To 8 and 16-bit integers"),
+    // Integers always saturate.
+    one("QuantizeLinear", quantize).ignoring(&["saturate"]).note("To 8 and 16-bit integers"),
 ];
 
 /// The most terms whose sum of products of 8-bit differences is sure to fit an `i32`.
@@ -88,6 +89,8 @@ impl Quantized {
 /// A scale or a zero point, shaped to broadcast against `x`.
 fn spread(b: &mut Builder, node: &Node, given: Value, x: Value) -> Result<Value> {
     if b.ty(given).count() == 1 {
+        // One value serves every block of every axis.
+        node.ignore(&["axis", "block_size"]);
         return b.reshape(given, &[]);
     }
     let (axis, mut shape) = (node.axis(b, x, 1)?, b.shape(x));
@@ -155,7 +158,9 @@ pub(super) fn saturated(
 
 pub(super) fn quantize(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, scale, zero) = (node.input(0)?, node.input(1)?, node.optional(2)?);
-    let dtype = zero.map(|zero| b.dtype(zero)).or(node.dtype("output_dtype")?).unwrap_or(DType::U8);
+    let stated = node.dtype("output_dtype")?;
+    let dtype = zero.map(|zero| b.dtype(zero)).or(stated).unwrap_or(DType::U8);
+    ensure!(stated.is_none_or(|own| own == dtype), "output_dtype is not the zero point's, {dtype}");
     let precision = node.dtype("precision")?.unwrap_or(b.dtype(scale));
     let wide = working_type(precision);
     let rounded =
@@ -265,7 +270,8 @@ fn integer_conv(
 }
 
 fn node_conv(b: &mut Builder, node: &Node, x: &Quantized, filter: &Quantized) -> Result<Value> {
-    let axes = sliding(b, node, x.values, &spatial_shape(b, filter.values)?)?;
+    let taps = spatial_shape(b, filter.values)?;
+    let axes = sliding(b, node, x.values, &taps)?;
     integer_conv(b, x, filter, &axes, node.count("group", Some(1))?)
 }
 

@@ -1,5 +1,6 @@
 //! `RNN`, `GRU` and `LSTM`. The input's share of every step is one large product before the loop.
 
+use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
@@ -122,7 +123,7 @@ struct Cell<'a> {
 
 impl Cell<'_> {
     fn gate(&self, b: &mut Builder, function: usize, x: Formula) -> Result<Formula> {
-        let clip = self.node.optional_float("clip")?;
+        let clip = self.node.optional_float("clip")?.filter(|&clip| clip >= 0.0);
         let x = clip.map_or(x.clone(), |clip| x.clamp(-clip, clip)).build(b)?;
         self.activations[function].apply(b, x).map(of)
     }
@@ -154,7 +155,7 @@ impl Cell<'_> {
 
     fn gru(&self, b: &mut Builder, input: Value, hidden: Value) -> Result<Formula> {
         let (size, linear_first) =
-            (b.size(hidden, 1)?, self.node.flag("linear_before_reset", false)?);
+            (b.size(hidden, 1)?, self.node.is_nonzero("linear_before_reset")?);
         let early =
             b.narrow(self.recurrence.values, 1, 0, &size * if linear_first { 3 } else { 2 })?;
         let (own, [update, reset, candidate]) =
@@ -243,6 +244,12 @@ fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
     let across = if b.dtype(node.input(1)?).is_float() { 2 } else { 1 };
     let ([_, batch, _], features) = (shape_of(b, x)?, b.size(node.input(1)?, across)?);
     let size = b.size(node.input(2)?, across)?;
+    if let Some(stated) = node.optional_int("hidden_size")? {
+        let message = format!("hidden_size is {stated}, but the weights have {size}");
+        b.require(Condition::Equal(stated.into(), size.clone()), message)?;
+    }
+    // It only said whether the first output may be left out.
+    node.ignore(&["output_sequence"]);
     let width = &size * gates;
     let lengths = node
         .optional(4)?
@@ -291,6 +298,13 @@ fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
             reversed(b, inputs)?,
         );
         let mut own = cell.run(b, inputs, &initial, lengths)?;
+        // In ONNX Runtime a sequence of no steps ends in zeros, whatever its first state.
+        if let Some(lengths) = lengths {
+            let is_empty = of(b.unsqueeze(lengths, 1)?).eq(0);
+            for state in &mut own[..initial.len()] {
+                *state = is_empty.select(0.0, *state).build(b)?;
+            }
+        }
         if let Some(hidden) = own.get_mut(initial.len()) {
             *hidden = reversed(b, *hidden)?;
         }

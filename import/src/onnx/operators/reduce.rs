@@ -1,7 +1,7 @@
 //! Reductions and running totals.
 
 use tensorkiln_ir::graph::Reduction;
-use tensorkiln_ir::{DType, Result, Scalar, Value};
+use tensorkiln_ir::{DType, Dim, Result, Scalar, Value};
 use tensorkiln_ops::Builder;
 
 use super::indexing::zeros;
@@ -32,9 +32,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         as_float(b, n, |b, x| axes(b, n).and_then(|(axes, keep)| b.log_sum_exp(x, &axes, keep)))
     }),
     reduction("ReduceMax", |b, n| reduce(b, n, n.input(0)?, Reduction::Max)),
-    reduction("ReduceMean", |b, n| {
-        axes(b, n).and_then(|(axes, keep)| b.mean(n.input(0)?, &axes, keep))
-    }),
+    reduction("ReduceMean", mean),
     reduction("ReduceMin", |b, n| reduce(b, n, n.input(0)?, Reduction::Min)),
     reduction("ReduceProd", |b, n| reduce(b, n, n.input(0)?, Reduction::Product)),
     reduction("ReduceSum", |b, n| reduce(b, n, n.input(0)?, Reduction::Sum)),
@@ -45,8 +43,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn axes(b: &mut Builder, node: &Node) -> Result<(Vec<usize>, bool)> {
     let (rank, given) =
         (b.rank(node.input(0)?), node.known_list(b, "axes", 1)?.unwrap_or_default());
+    let none_means_none = node.flag("noop_with_empty_axes", false)?;
     let axes = match given[..] {
-        [] if !node.flag("noop_with_empty_axes", false)? => (0..rank).collect(),
+        [] if !none_means_none => (0..rank).collect(),
         // PyTorch lets a scalar be reduced along the axis that it would have as a vector.
         [0 | -1] if rank == 0 => Vec::new(),
         _ => distinct_axes(&given, rank)?,
@@ -57,6 +56,13 @@ fn axes(b: &mut Builder, node: &Node) -> Result<(Vec<usize>, bool)> {
 fn reduce(b: &mut Builder, node: &Node, x: Value, reduction: Reduction) -> Result<Value> {
     let (axes, keep) = axes(b, node)?;
     b.reduce(reduction, x, &axes, keep)
+}
+
+/// The mean of nothing is not defined, and is 0 in ONNX Runtime.
+fn mean(b: &mut Builder, node: &Node) -> Result<Value> {
+    let (x, (axes, keep)) = (node.input(0)?, axes(b, node)?);
+    let count = Dim::product(axes.iter().map(|&axis| &b.ty(x).shape[axis]));
+    of(count).eq(0).select(0, b.mean(x, &axes, keep)?).build(b)
 }
 
 fn squares(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {

@@ -1,12 +1,12 @@
 //! `Loop`.
 
-use rustc_hash::FxHashMap;
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::limits::{MAX_SEQUENCE, MAX_TENSOR_BYTES};
 use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
 use super::carry::{Lesson, carry, learning};
+use super::hidden::{empty_tensors, hiding_empty_axes};
 use super::indexing::zeros;
 use super::iterate::{Loop, Pass};
 use super::stack::stated_size;
@@ -14,7 +14,7 @@ use super::{Operator, nested};
 use crate::onnx::convert::Converter;
 use crate::onnx::formula::of;
 use crate::onnx::node::{Item, Node, items, tensors};
-use crate::onnx::{known, order, proto, tensor};
+use crate::onnx::{known, proto, tensor};
 
 pub(super) const OPERATORS: &[Operator] =
     &[nested("Loop", repeat).note("The body's condition counts even if the node has none")];
@@ -35,7 +35,7 @@ fn repeat<'m>(
     node: &Node<'m>,
 ) -> Result<Vec<Item>> {
     let (body, start) = (node.graph("body")?, node.optional(1)?);
-    let initial = node.items.get(2..).unwrap_or_default();
+    let initial = node.items.read_all().get(2..).unwrap_or_default();
     let Some(stated) = body.outputs.get(1 + initial.len()..) else {
         bail!("the body yields fewer values than the loop carries");
     };
@@ -75,18 +75,6 @@ fn repeat<'m>(
     }
 }
 
-fn empty_axes(b: &Builder, item: &Item) -> Vec<usize> {
-    let shape = item.tensor().map(|x| b.shape(x)).unwrap_or_default();
-    (0..shape.len()).filter(|&axis| shape[axis].is_at_most(0)).collect()
-}
-
-/// `item` with a late size for each empty axis, so that what does not fit it fails only if it runs.
-fn hiding_empty_axes(b: &mut Builder, item: Item) -> Result<Item> {
-    empty_axes(b, &item).into_iter().try_fold(item, |item, axis| {
-        known::with_late_size(b, item.tensor()?, axis).map(Item::Tensor)
-    })
-}
-
 impl<'m> Repeat<'_, 'm> {
     fn pass(
         &self,
@@ -111,27 +99,24 @@ impl<'m> Repeat<'_, 'm> {
         b: &mut Builder,
         lesson: &mut Lesson,
     ) -> Result<Vec<Item>> {
-        let read = order::reads(self.stored).into_iter();
-        let read = read.filter_map(|name| Some((name, converter.item(name).ok()?)));
-        let empty: Vec<_> = read.filter(|(_, item)| !empty_axes(b, item).is_empty()).collect();
         let hides = lesson.hides_empty_axes;
-        let mut step = |converter: &mut Converter<'m>,
-                        b: &mut Builder,
-                        at: &Dim,
-                        mut carried: Vec<Item>| {
-            let mut names = FxHashMap::default();
-            if hides {
-                for (name, item) in &empty {
-                    names.insert(*name, hiding_empty_axes(b, item.clone())?);
-                }
-                carried =
-                    carried.into_iter().map(|x| hiding_empty_axes(b, x)).collect::<Result<_>>()?;
-            }
-            converter.with_names(names, |converter| self.pass(converter, b, at, carried))
-        };
+        let mut step =
+            |converter: &mut Converter<'m>, b: &mut Builder, at: &Dim, carried| match hides {
+                true => hiding_empty_axes(
+                    converter,
+                    b,
+                    self.stored,
+                    carried,
+                    |converter, b, carried| self.pass(converter, b, at, carried),
+                ),
+                false => self.pass(converter, b, at, carried),
+            };
         match carry(converter, b, lesson, self.looping, self.initial, &mut step) {
             Err(error) if !converter.is_final(&error) && !self.looping.always_runs(b) => {
-                if converter.misfit && !hides && !empty.is_empty() {
+                if converter.misfit
+                    && !hides
+                    && !empty_tensors(converter, b, self.stored).is_empty()
+                {
                     lesson.hides_empty_axes = true;
                     self.native(converter, b, lesson)
                 } else if converter.misfit || self.looping.never_runs(b) {

@@ -40,6 +40,31 @@ fn real(x: impl Into<Formula>) -> Formula {
     of(x).cast(DType::F64)
 }
 
+/// How values are read between and beyond the input's.
+struct Filter {
+    rounding: &'static str,
+    /// The cubic's coefficient, or `None` for a line.
+    cubic: Option<f64>,
+    antialias: bool,
+    excludes_outside: bool,
+    extrapolation: f64,
+}
+
+impl Filter {
+    fn of(node: &Node, mode: &str) -> Result<Self> {
+        let modes = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"];
+        let antialias = node.flag("antialias", false)?;
+        ensure!(!antialias || mode != "nearest", "antialias needs the mode linear or cubic");
+        Ok(Self {
+            rounding: if is_legacy(node) { "legacy" } else { node.choice("nearest_mode", &modes)? },
+            cubic: Some(node.float("cubic_coeff_a", -0.75)?).filter(|_| mode == "cubic"),
+            antialias,
+            excludes_outside: node.flag("exclude_outside", false)?,
+            extrapolation: node.float("extrapolation_value", 0.0)?,
+        })
+    }
+}
+
 /// Whether the node is of the first kind, which had no choice of coordinates or rounding.
 fn is_legacy(node: &Node) -> bool {
     node.opset < 11 || node.stored.op_type == "Upsample"
@@ -109,6 +134,9 @@ fn stretches(b: &mut Builder, node: &Node, transform: &str) -> Result<Vec<Stretc
             stretch.factor = stretch.factor.filter(|_| is_whole);
             stretch.region = Some(ends.map(real));
         }
+    } else {
+        // No other transform has a region of interest.
+        node.ignore_inputs(&[1]);
     }
     Ok(all)
 }
@@ -144,13 +172,11 @@ impl Stretch {
     fn nearest(
         &self,
         b: &mut Builder,
-        node: &Node,
+        mode: &str,
         x: Value,
         transform: &str,
         at: Value,
     ) -> Result<Value> {
-        let modes = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"];
-        let mode = if is_legacy(node) { "legacy" } else { node.choice("nearest_mode", &modes)? };
         let repeats = match transform {
             "asymmetric" | "tf_half_pixel_for_nn" => mode == "floor" || mode == "legacy",
             _ => transform.contains("half_pixel") && mode.starts_with("round"),
@@ -170,27 +196,21 @@ impl Stretch {
         self.take(b, x, &whole)
     }
 
-    fn interpolate(
-        &self,
-        b: &mut Builder,
-        node: &Node,
-        x: Value,
-        cubic: bool,
-        at: Value,
-    ) -> Result<Value> {
-        let (antialias, excludes) =
-            (node.flag("antialias", false)?, node.flag("exclude_outside", false)?);
+    fn interpolate(&self, b: &mut Builder, filter: &Filter, x: Value, at: Value) -> Result<Value> {
+        let Filter { cubic, antialias, excludes_outside: excludes, .. } = *filter;
         // Antialiasing widens the filter by as much as the axis shrinks.
         let shrink = if antialias { (&self.ratio.0 / &self.ratio.1).min(1.0) } else { real(1.0) };
-        let radius =
-            (real(if cubic { 2.0 } else { 1.0 }) / &shrink).ceil().cast(DType::I64).build(b)?;
+        let radius = (real(if cubic.is_some() { 2.0 } else { 1.0 }) / &shrink)
+            .ceil()
+            .cast(DType::I64)
+            .build(b)?;
         let radius = known::size(b, radius, None)?;
         let taps = b.iota(&(&radius * 2)).and_then(|taps| b.unsqueeze(taps, 1))?;
         let positions = of((of(at).floor() + real(of(taps) - (&radius - 1))).build(b)?);
         let distances = ((&positions - at) * shrink).abs();
         let mut weights = match cubic {
-            true => cubic_weight(&distances, node.float("cubic_coeff_a", -0.75)?),
-            false => (of(1.0) - distances).max(0.0),
+            Some(coefficient) => cubic_weight(&distances, coefficient),
+            None => (of(1.0) - distances).max(0.0),
         };
         if excludes {
             weights = (positions.ge(0.0) & positions.lt(&self.from)).select(weights, 0.0);
@@ -224,7 +244,7 @@ fn resize(b: &mut Builder, node: &Node) -> Result<Value> {
         true => "asymmetric",
         false => node.choice("coordinate_transformation_mode", TRANSFORMS)?,
     };
-    let dtype = b.dtype(input);
+    let (dtype, filter) = (b.dtype(input), Filter::of(node, mode)?);
     let (mut x, mut outside) =
         (if mode == "nearest" { input } else { widen(b, input)? }, Vec::new());
     let is_shifted = transform == "tf_half_pixel_for_nn";
@@ -234,8 +254,8 @@ fn resize(b: &mut Builder, node: &Node) -> Result<Value> {
         }
         let at = stretch.coordinates(b, transform)?;
         x = match mode {
-            "nearest" => stretch.nearest(b, node, x, transform, at)?,
-            _ => stretch.interpolate(b, node, x, mode == "cubic", at)?,
+            "nearest" => stretch.nearest(b, filter.rounding, x, transform, at)?,
+            _ => stretch.interpolate(b, &filter, x, at)?,
         };
         if stretch.region.is_some() {
             let at = of(b.along_axis(at, stretch.axis, b.rank(x))?).cast(DType::F32);
@@ -243,7 +263,7 @@ fn resize(b: &mut Builder, node: &Node) -> Result<Value> {
         }
     }
     for outside in outside {
-        x = outside.select(node.float("extrapolation_value", 0.0)?, x).build(b)?;
+        x = outside.select(filter.extrapolation, x).build(b)?;
     }
     let rounds = b.dtype(x).is_float() && !dtype.is_float();
     if rounds { of(x).round() } else { of(x) }.cast(dtype).build(b)

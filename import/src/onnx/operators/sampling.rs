@@ -3,7 +3,7 @@
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
 use tensorkiln_ops::Builder;
 
-use super::conv::{span, stated_sliding, with_bias};
+use super::conv::{require_kernel_shape, span, stated_sliding, with_bias};
 use super::indexing::select;
 use super::shape::spatial_shape;
 use super::{Operator, as_float, one, widen};
@@ -160,6 +160,7 @@ fn deform_conv(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let (filter, dtype) = (widen(b, node.input(1)?)?, b.dtype(x));
     let (sizes, window) = (spatial_shape(b, x)?, spatial_shape(b, filter)?);
     ensure!(sizes.len() == window.len(), "{} cannot be convolved with {}", b.ty(x), b.ty(filter));
+    require_kernel_shape(b, node, &window)?;
     let (rank, sliding) = (sizes.len(), stated_sliding(node, sizes.len())?);
     let (groups, offset_groups) =
         (node.count("group", Some(1))?, node.count("offset_group", Some(1))?);

@@ -3,6 +3,7 @@
 use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
+use super::hidden::hiding_empty_axes;
 use super::iterate::{self, Pass};
 use super::{Operator, nested};
 use crate::onnx::convert::Converter;
@@ -17,7 +18,7 @@ fn scan<'m>(converter: &mut Converter<'m>, b: &mut Builder, node: &Node<'m>) -> 
     }
     // The first version has a batch axis before all others.
     ensure!(node.optional(0)?.is_none(), "sequence_lens is not supported");
-    let (batch, inputs) = (b.size(node.input(1)?, 0)?, tensors(&node.items[1..])?);
+    let (batch, inputs) = (b.size(node.input(1)?, 0)?, tensors(&node.items.read_all()[1..])?);
     let mut step = |b: &mut Builder, at: &Dim, _: &[Value]| {
         let own =
             inputs.iter().map(|&x| iterate::element(b, x, 0, at)).collect::<Result<Vec<_>>>()?;
@@ -47,12 +48,19 @@ fn scan_one<'m>(
         let x = b.coerce_axis(x, 0, &b.size(*sequences.first().unwrap_or(&x), 0)?)?;
         sequences.push(if backwards != 0 { b.flip(x, 0)? } else { x });
     }
+    let length = b.size(sequences[0], 0)?;
     let mut step = |b: &mut Builder, at: &Dim, carried: &[Value]| {
         let mut inputs = carried.to_vec();
         for &x in &sequences {
             inputs.push(iterate::element(b, x, 0, at)?);
         }
-        let mut next = tensors(&converter.pass(b, body, at, items(inputs))?)?;
+        let pass = |converter: &mut Converter<'m>, b: &mut Builder, inputs| {
+            converter.pass(b, body, at, inputs)
+        };
+        let mut next = tensors(&match length.is_at_most(0) {
+            true => hiding_empty_axes(converter, b, node.stored, items(inputs), pass)?,
+            false => pass(converter, b, items(inputs))?,
+        })?;
         let stacked = next.split_off(states);
         // A state keeps its shape, even where that is not seen from its sizes' names.
         for (next, &state) in next.iter_mut().zip(carried) {
@@ -60,7 +68,7 @@ fn scan_one<'m>(
         }
         Ok(Pass { again: None, carried: next, stacked })
     };
-    let mut results = iterate::counted(b, &b.size(sequences[0], 0)?, &inputs[..states], &mut step)?;
+    let mut results = iterate::counted(b, &length, &inputs[..states], &mut step)?;
     let axes = node.ints_for("scan_output_axes", stacks, 0)?;
     let backwards = node.ints_for("scan_output_directions", stacks, 0)?;
     for ((stack, axis), backwards) in results[states..].iter_mut().zip(axes).zip(backwards) {

@@ -1,127 +1,28 @@
 //! Fourier transforms, windows and the mel scale.
-//!
-//! A short transform is a matrix product, which runs at the processor's peak. A long one is split
-//! by its factors into short ones, as Cooley and Tukey did.
 
 use std::f64::consts::TAU;
 
 use tensorkiln_ir::graph::{Condition, Window};
-use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
+use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
 use tensorkiln_ops::Builder;
 
-use super::indexing::select;
+use super::fourier::Complex;
 use super::{Operator, as_float, one};
 use crate::onnx::formula::{Formula, of};
 use crate::onnx::known;
 use crate::onnx::node::{Node, shape_of};
 
-const QUADRATIC: &str = "Quadratic in a length that is symbolic or prime";
-
 pub(super) const OPERATORS: &[Operator] = &[
     one("BlackmanWindow", |b, n| window(b, n, [0.42, 0.5, 0.08])),
-    one("DFT", |b, n| as_float(b, n, |b, x| dft(b, n, x))).note(QUADRATIC),
+    one("DFT", |b, n| as_float(b, n, |b, x| dft(b, n, x))),
     one("HammingWindow", |b, n| match n.opset {
         29.. => window(b, n, [n.float("alpha", 0.54)?, n.float("beta", 0.46)?, 0.0]),
         _ => window(b, n, [25.0 / 46.0, 21.0 / 46.0, 0.0]),
     }),
     one("HannWindow", |b, n| window(b, n, [0.5, 0.5, 0.0])),
     one("MelWeightMatrix", mel_weights),
-    one("STFT", |b, n| as_float(b, n, |b, x| stft(b, n, x))).note(QUADRATIC),
+    one("STFT", |b, n| as_float(b, n, |b, x| stft(b, n, x))),
 ];
-
-/// The longest transform that is one product: its two matrices then still fit a second-level cache.
-const DIRECT_LENGTH: i64 = 512;
-
-#[derive(Clone, Copy)]
-struct Complex {
-    real: Value,
-    /// `None` if it is 0.
-    imaginary: Option<Value>,
-}
-
-impl Complex {
-    /// From a last axis of one or two parts.
-    fn unpack(b: &mut Builder, x: Value) -> Result<Self> {
-        let last = b.axis(x, -1)?;
-        let imaginary = match known::fixed(b, "whether a signal is complex", &b.size(x, last)?)? {
-            1 => None,
-            2 => Some(select(b, x, last, 1)?),
-            _ => bail!("the last axis of {} must have 1 or 2 parts", b.ty(x)),
-        };
-        Ok(Self { real: select(b, x, last, 0)?, imaginary })
-    }
-
-    fn pack(self, b: &mut Builder) -> Result<Value> {
-        let parts: Vec<Value> = [self.real].into_iter().chain(self.imaginary).collect();
-        b.stack(&parts, b.rank(self.real))
-    }
-
-    fn map(
-        self,
-        b: &mut Builder,
-        mut change: impl FnMut(&mut Builder, Value) -> Result<Value>,
-    ) -> Result<Self> {
-        Ok(Self {
-            real: change(b, self.real)?,
-            imaginary: self.imaginary.map(|x| change(b, x)).transpose()?,
-        })
-    }
-
-    /// This times `cos + i sin`, by `product`.
-    fn times(
-        self,
-        b: &mut Builder,
-        [cos, sin]: [Value; 2],
-        product: fn(&mut Builder, Value, Value) -> Result<Value>,
-    ) -> Result<Self> {
-        let (mut real, mut imaginary) = (product(b, self.real, cos)?, product(b, self.real, sin)?);
-        if let Some(own) = self.imaginary {
-            real = (of(real) - product(b, own, sin)?).build(b)?;
-            imaginary = (of(imaginary) + product(b, own, cos)?).build(b)?;
-        }
-        Ok(Self { real, imaginary: Some(imaginary) })
-    }
-
-    /// The first `bins` of the transform of the last axis. `turn` is the angle of a whole period.
-    fn transform(self, b: &mut Builder, bins: &Dim, turn: f64) -> Result<Self> {
-        let (mut shape, dtype) = (b.shape(self.real), b.dtype(self.real));
-        let (length, last) = (shape.pop().unwrap_or_default(), shape.len());
-        let roots = |b: &mut Builder, grid: [Dim; 2]| {
-            let steps = of(b.iota_along(&grid, 0)?) * b.iota_along(&grid, 1)? % &length;
-            let angles = steps.cast(DType::F64) * turn / &length;
-            Ok::<_, Error>([angles.cos().cast(dtype).build(b)?, angles.sin().cast(dtype).build(b)?])
-        };
-        let long = length.as_const().filter(|&length| length > DIRECT_LENGTH);
-        let factor =
-            long.and_then(|n| (2..=n.isqrt().min(DIRECT_LENGTH)).rfind(|factor| n % factor == 0));
-        let Some(factor) = factor.map(Dim::from) else {
-            let matrices = roots(b, [length.clone(), bins.clone()])?;
-            return self.times(b, matrices, Builder::matmul);
-        };
-        let rest = length.floor_div(&factor);
-        let swap = |b: &mut Builder, x| b.transpose(x, last, last + 1);
-        let split = [&shape[..], &[factor.clone(), rest.clone()]].concat();
-        let columns = self.map(b, |b, x| b.reshape(x, &split).and_then(|x| swap(b, x)))?;
-        let twiddles = roots(b, [rest.clone(), factor.clone()])?;
-        let rows =
-            columns.transform(b, &factor, turn)?.times(b, twiddles, |b, x, y| b.mul(x, y))?;
-        rows.map(b, swap)?.transform(b, &rest, turn)?.map(b, |b, x| {
-            let x = swap(b, x).and_then(|x| {
-                b.reshape(x, &[&shape[..], std::slice::from_ref(&length)].concat())
-            })?;
-            b.narrow(x, last, 0, bins)
-        })
-    }
-
-    /// With the last axis cut, or padded with zeros, to `length`.
-    fn resized(self, b: &mut Builder, length: &Dim) -> Result<Self> {
-        let last = b.axis(self.real, -1)?;
-        let added = (length - b.size(self.real, last)?).maximum(0);
-        self.map(b, |b, x| {
-            b.pad(x, last, &Dim::ZERO, &added, 0.0).and_then(|x| b.narrow(x, last, 0, length))
-        })
-    }
-}
 
 fn dft(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let axis = match node.optional(2)? {

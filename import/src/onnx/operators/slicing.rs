@@ -13,7 +13,7 @@ use crate::onnx::node::{Node, distinct_axes, missing};
 pub(super) const OPERATORS: &[Operator] = &[
     one("CenterCropPad", center_crop_pad),
     one("Pad", pad).note("`axes` must be known at load"),
-    one("Slice", slice).note("`axes` and `steps` must be known at load"),
+    one("Slice", slice).note("`axes` must be known at load"),
     many("Split", split),
     one("Trilu", trilu),
 ];
@@ -30,13 +30,43 @@ fn slice(b: &mut Builder, node: &Node) -> Result<Value> {
     let (starts, ends) = (bounds("starts", 1)?, bounds("ends", 2)?);
     let count = starts.len();
     let axes = node.known_list(b, "axes", 3)?.unwrap_or_else(|| (0..count as i64).collect());
-    let steps = node.known_list(b, "steps", 4)?.unwrap_or_else(|| vec![1; count]);
+    let steps = match node.optional(4)? {
+        Some(steps) => known::elements(b, steps)?,
+        None => vec![b.scalar(DType::I64, 1.0)?; count],
+    };
     let alike = [ends.len(), axes.len(), steps.len()] == [count; 3];
     ensure!(alike, "starts, ends, axes and steps must have one length");
     for (at, axis) in distinct_axes(&axes, b.rank(x))?.into_iter().enumerate() {
-        x = slice_axis(b, x, axis, [starts[at], ends[at]], steps[at])?;
+        let ends = [starts[at], ends[at]];
+        x = match known::int(b, steps[at]) {
+            Ok(step) => slice_axis(b, x, axis, ends, step)?,
+            Err(_) => slice_by_gather(b, x, axis, ends, steps[at])?,
+        };
     }
     Ok(x)
+}
+
+/// A slice whose step is known only while the model runs.
+fn slice_by_gather(
+    b: &mut Builder,
+    x: Value,
+    axis: usize,
+    ends: [Value; 2],
+    step: Value,
+) -> Result<Value> {
+    let (extent, step) = (b.size(x, axis)?, of(b.as_indices(step)?).clamp(-FAR, FAR));
+    let moves = step.ne(0).build(b).and_then(|moves| known::truth(b, moves))?;
+    b.require(Condition::Equal(moves, Dim::ONE), "a slice's step cannot be 0")?;
+    let back = step.lt(0).cast(DType::I64);
+    let [start, end] = [0, 1].map(|which| {
+        let (at, high) = (of(ends[which]), of(&extent) - &back);
+        at.lt(0).select(at.min(0) + &extent, &at).clamp(-back.clone() * which, high)
+    });
+    let distance = step.lt(0).select(&start - &end, &end - &start).max(0);
+    let size = ((distance + step.abs() - 1) / step.abs()).build(b)?;
+    let size = known::size(b, size, Some(extent))?;
+    let positions = (of(b.iota(&size)?) * step + start).build(b)?;
+    b.take(x, positions, axis)
 }
 
 fn slice_axis(
@@ -146,6 +176,8 @@ pub(super) fn equal_pieces<const COUNT: usize>(
 fn split(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
     let (x, count) = (node.input(0)?, node.stored.outputs.len());
     let axis = node.axis(b, x, 0)?;
+    let stated = node.count("num_outputs", Some(count))?;
+    ensure!(stated == count, "num_outputs is {stated}, but there are {count} outputs");
     let sizes = match node.list(b, "split", 1)?.filter(|&sizes| b.ty(sizes).count() != 0) {
         Some(sizes) => known::sizes(b, sizes)?,
         None if node.opset < 18 => vec![b.size(x, axis)?.floor_div(count); count],

@@ -115,3 +115,32 @@ fn a_window_that_is_a_little_too_long_is_taken_once() {
         check_fault(19, &text(operator), &["f32[1,1,1] 1"], &["window"]);
     }
 }
+
+#[test]
+fn what_needs_an_element_is_no_fault_without_one() {
+    let cases = [
+        ("y = ArgMax(x) axis=1", "f32[0,0]", "i64[0,1]"),
+        ("y = Hardmax(x)", "f32[2,0]", "f32[2,0]"),
+        ("y = ReduceMean(x) axes=[1]", "f32[2,0]", "f32[2,1] 0"),
+        ("const keep bool[2] 1\ny = Compress(x, keep) axis=0", "f32[0,3]", "f32[0,3]"),
+        (
+            "const rest i64[1] -1\nn = Shape(x) end=1\nto = Concat(n, rest) axis=0\ny = Reshape(x, to)",
+            "f32[0,3]",
+            "f32[0,3]",
+        ),
+        ("y = Scan(x) num_scan_inputs=1 body=@pass", "f32[0,3]", "f32[0,3]"),
+    ];
+    for (nodes, x, y) in cases {
+        let text = format!(
+            "input x f32[a,b]
+            {nodes}
+            output y
+            graph pass
+            input row
+            const zero i64[] 0
+            first = Gather(x, zero)
+            output first"
+        );
+        check(17, &text, &[x], &[y]);
+    }
+}

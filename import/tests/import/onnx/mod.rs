@@ -1,10 +1,12 @@
 //! Tests of the ONNX importer. Results are checked in the interpreter and as compiled code.
 
+mod attributes;
 mod control;
 mod empty;
 mod external;
 mod field;
 mod folding;
+mod growth;
 mod loading;
 mod operators;
 mod ranks;

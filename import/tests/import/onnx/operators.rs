@@ -103,3 +103,26 @@ fn sparse_and_four_bit_weights_are_read() {
     });
     check_model(&stored, &[], &arrays(&["f32[3] -2 14 -16", "i32[2,2] 0 5 6 0"]));
 }
+
+#[test]
+fn a_slices_step_may_come_from_a_size_or_the_data() {
+    let text = |step: &str| {
+        format!(
+            "input x f32[n]
+            input given i64[1]
+            const start i64[1] -2
+            const end i64[1] -9223372036854775808
+            const axes i64[1] 0
+            const part i64[1] -2
+            size = Shape(x)
+            sized = Div(size, part)
+            y = Slice(x, start, end, axes, {step})
+            output y"
+        )
+    };
+    let x = "f32[6] 0 1 2 3 4 5";
+    check(18, &text("sized"), &[x, "i64[1] 0"], &["f32[2] 4 1"]);
+    check(18, &text("given"), &[x, "i64[1] -2"], &["f32[3] 4 2 0"]);
+    check(18, &text("given"), &[x, "i64[1] 2"], &["f32[0]"]);
+    check_fault(18, &text("given"), &[x, "i64[1] 0"], &["step cannot be 0"]);
+}

@@ -3,7 +3,6 @@
 use tensorkiln_ir::{DType, Result, Value};
 use tensorkiln_ops::Builder;
 
-use super::only;
 use crate::onnx::formula::of;
 use crate::onnx::node::{Node, shape_of};
 use crate::onnx::operators::indexing::zeros;
@@ -14,10 +13,12 @@ use crate::onnx::operators::{Operator, as_float, conv, many, one, widen};
 
 pub const OPERATORS: &[Operator] = &[
     one("BiasGelu", |b, n| biased(b, n, Builder::gelu)),
-    many("EmbedLayerNormalization", embed_norm),
+    // ONNX Runtime gives the lengths, whatever the type of mask index.
+    many("EmbedLayerNormalization", embed_norm).ignoring(&["mask_index_type"]),
     one("FastGelu", |b, n| biased(b, n, Builder::gelu_tanh)),
     one("FusedConv", fused_conv),
-    one("FusedGemm", fused_gemm),
+    // No activation that is supported has a gamma.
+    one("FusedGemm", fused_gemm).ignoring(&["activation_gamma"]),
     one("FusedMatMul", fused_matmul),
     one("Gelu", |b, n| b.gelu(n.input(0)?)),
     one("QuickGelu", |b, n| {
@@ -41,7 +42,6 @@ fn biased(
 }
 
 fn skip_norm(b: &mut Builder, node: &Node, centred: bool) -> Result<Vec<Value>> {
-    only(node, if centred { 5 } else { 4 }, &["epsilon"])?;
     let (x, dtype) = (widen(b, node.input(0)?)?, b.dtype(node.input(0)?));
     let (shift, bias) =
         if centred { (node.optional(3)?, node.optional(4)?) } else { (None, node.optional(3)?) };
@@ -58,7 +58,6 @@ fn skip_norm(b: &mut Builder, node: &Node, centred: bool) -> Result<Vec<Value>> 
 }
 
 fn embed_norm(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
-    only(node, 9, &["epsilon", "mask_index_type"])?;
     let (words, dtype) = (node.input(0)?, b.dtype(node.input(2)?));
     let [batch, length] = shape_of(b, words)?;
     let places = match node.optional(8)? {
@@ -102,10 +101,10 @@ fn fused_gemm(b: &mut Builder, node: &Node) -> Result<Value> {
 fn fused_matmul(b: &mut Builder, node: &Node) -> Result<Value> {
     let mut operand = |at, side: &str| {
         let mut x = node.input(at)?;
-        if node.flag(&format!("transBatch{side}"), false)? {
+        if node.is_nonzero(&format!("transBatch{side}"))? {
             x = b.move_axis(x, 0, b.axis(x, -2)?)?;
         }
-        transposed(b, x, node.flag(&format!("trans{side}"), false)?)
+        transposed(b, x, node.is_nonzero(&format!("trans{side}"))?)
     };
     let (x, y) = (operand(0, "A")?, operand(1, "B")?);
     let product = b.matmul(x, y)?;

@@ -5,7 +5,7 @@ use tensorkiln_ir::{Array, DType, Dim, Result, Value, ensure};
 use tensorkiln_ops::Builder;
 
 use super::fused::plus;
-use super::only;
+use super::require_off;
 use crate::onnx::formula::{Formula, of};
 use crate::onnx::node::Node;
 use crate::onnx::operators::product::transposed;
@@ -80,8 +80,8 @@ fn dynamic_matmul(b: &mut Builder, node: &Node) -> Result<Value> {
 
 fn gemm(b: &mut Builder, node: &Node) -> Result<Value> {
     let (mut x, mut y) = (Quantized::new(b, node, [0, 1, 2])?, Quantized::new(b, node, [3, 4, 5])?);
-    x.values = transposed(b, x.values, node.flag("transA", false)?)?;
-    y.values = transposed(b, y.values, node.flag("transB", false)?)?;
+    x.values = transposed(b, x.values, node.is_nonzero("transA")?)?;
+    y.values = transposed(b, y.values, node.is_nonzero("transB")?)?;
     let sums = integer_matmul(b, &x, &y).and_then(|sums| plus(b, sums, node.optional(6)?))?;
     let result = of(sums).cast(DType::F32) * (of(x.scale) * y.scale * node.float("alpha", 1.0)?);
     if node.optional(7)?.is_some() { requantize(b, node, result, 7) } else { result.build(b) }
@@ -98,7 +98,9 @@ fn codes(b: &mut Builder, bytes: Value, bits: usize, rows: &Dim, count: &Dim) ->
 }
 
 fn matmul_bits(b: &mut Builder, node: &Node) -> Result<Value> {
-    only(node, 6, &["K", "N", "bits", "block_size", "accuracy_level"])?;
+    require_off(node, &["weight_prepacked"])?;
+    // It is the least precision that is allowed, and floats have the most.
+    node.ignore(&["accuracy_level"]);
     ensure!(node.optional(4)?.is_none(), "g_idx is not supported");
     let (bits, block) = (node.count("bits", Some(4))?, node.count("block_size", None)?);
     ensure!(matches!(bits, 2 | 4 | 8), "{bits} bits are not supported");

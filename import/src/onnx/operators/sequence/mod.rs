@@ -25,14 +25,15 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ConcatFromSequence", |b, n| {
         sequence(n.item(0))?.concat(b, n.required_int("axis")?, n.flag("new_axis", false)?)
     }),
-    item("Optional", |_, n| Ok(n.item(0).clone())),
+    // What is empty takes its type from whatever is put in.
+    item("Optional", |_, n| Ok(n.item(0).clone())).ignoring(&["type"]),
     item("OptionalGetElement", optional_element),
     one("OptionalHasElement", |b, n| {
         b.scalar(DType::Bool, (!matches!(n.item(0), Item::Absent)).into())
     }),
     one("SequenceAt", at),
     item("SequenceConstruct", |_, n| Ok(Item::Sequence(n.inputs()?.into()))),
-    item("SequenceEmpty", |_, _| Ok(Item::Sequence(Vec::new().into()))),
+    item("SequenceEmpty", |_, _| Ok(Item::Sequence(Vec::new().into()))).ignoring(&["dtype"]),
     item("SequenceErase", erase),
     item("SequenceInsert", insert),
     one("SequenceLength", |b, n| b.size_value(&sequence(n.item(0))?.length(), DType::I64)),
@@ -100,7 +101,15 @@ fn split(b: &mut Builder, node: &Node) -> Result<Sequence> {
         None if keeps_axis => Split::even(b, x, axis, Dim::ONE)?,
         None => Split::rows(b, x, axis)?,
         Some(each) if b.rank(each) == 0 => {
-            known::size(b, each, None).and_then(|each| Split::even(b, x, axis, each))?
+            let each = known::size(b, each, None)?;
+            if keeps_axis {
+                Split::even(b, x, axis, each)?
+            } else {
+                // As in ONNX Runtime, which PyTorch's `unbind` relies on.
+                let message = "without keepdims, each piece must have the size 1";
+                b.require(Condition::Equal(each, Dim::ONE), message)?;
+                Split::rows(b, x, axis)?
+            }
         }
         Some(sizes) if matches!(b.ty(sizes).count().as_usize(), Some(..=LISTED_PIECES)) => {
             let sizes = known::sizes(b, sizes)?;
@@ -114,12 +123,12 @@ fn split(b: &mut Builder, node: &Node) -> Result<Sequence> {
 fn map<'m>(converter: &mut Converter<'m>, b: &mut Builder, node: &Node<'m>) -> Result<Vec<Item>> {
     let (body, first) = (node.graph("body")?, sequence(node.item(0))?);
     let length = first.length();
-    for other in node.items.iter().filter_map(|item| sequence(item).ok()) {
+    for other in node.items.read_all().iter().filter_map(|item| sequence(item).ok()) {
         let same = Condition::Equal(other.length(), length.clone());
         b.require(same, "the sequences differ in length")?;
     }
     let mut step = |converter: &mut Converter<'m>, b: &mut Builder, at: &Dim, made: Vec<Item>| {
-        let own = node.items.iter().map(|item| match item {
+        let own = node.items.read_all().iter().map(|item| match item {
             Item::Sequence(all) => all.at(b, at).map(Item::Tensor),
             shared => Ok(shared.clone()),
         });
@@ -136,7 +145,8 @@ fn map<'m>(converter: &mut Converter<'m>, b: &mut Builder, node: &Node<'m>) -> R
     // Inside a loop nothing is unrolled that need not be, or the work would multiply with the depth.
     let is_short = converter.passes.is_empty() && length.is_at_most(LISTED_PIECES);
     match length.as_usize() {
-        Some(count) if count == 0 || is_short || first.element(b).is_err() => {
+        _ if length.is_at_most(0) => Ok(empty),
+        Some(count) if is_short || first.element(b).is_err() => {
             (0..count).try_fold(empty, |made, at| Ok(step(converter, b, &at.into(), made)?.carried))
         }
         _ => learning(converter, b, body, |converter, b, lesson| {
