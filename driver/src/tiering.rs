@@ -109,9 +109,10 @@ impl Upgrade {
                 _ = upgrade.result.set(outcome.unwrap_or_else(panicked));
             })
         });
-        let refuse =
-            |cause| self.result.set(Err(Error::new(format!("cannot start a thread: {cause}"))));
-        started.map_err(|cause| _ = refuse(cause)).ok()
+        if let Err(cause) = &started {
+            _ = self.result.set(Err(Error::new(format!("cannot start a thread: {cause}"))));
+        }
+        started.ok()
     }
 
     fn compile(&self) -> Result<Executable> {
