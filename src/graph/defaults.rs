@@ -12,7 +12,12 @@ use crate::Result;
 type Remake = dyn Fn(&[String]) -> Result<Graph> + Send + Sync;
 
 #[derive(Clone, Default)]
-pub(crate) struct Defaults(Option<Arc<(Vec<Port>, AssertUnwindSafe<Box<Remake>>)>>);
+pub(crate) struct Defaults(Option<Arc<Listed>>);
+
+struct Listed {
+    ports: Vec<Port>,
+    remake: AssertUnwindSafe<Box<Remake>>,
+}
 
 impl Defaults {
     /// `remake` gives the graph in which the named ones of `ports` are inputs.
@@ -20,9 +25,8 @@ impl Defaults {
         ports: Vec<Port>,
         remake: impl Fn(&[String]) -> Result<Graph> + Send + Sync + 'static,
     ) -> Self {
-        Self(
-            (!ports.is_empty()).then(|| Arc::new((ports, AssertUnwindSafe(Box::new(remake) as _)))),
-        )
+        let listed = Listed { ports, remake: AssertUnwindSafe(Box::new(remake)) };
+        Self((!listed.ports.is_empty()).then(|| Arc::new(listed)))
     }
 
     /// The defaults of a graph that `change` has made of this one's.
@@ -31,7 +35,7 @@ impl Defaults {
         change: impl Fn(Graph) -> Result<Graph> + Send + Sync + 'static,
     ) -> Self {
         let Some(before) = self.0.clone() else { return Self::default() };
-        Self::new(before.0.clone(), move |names| change((before.1.0)(names)?))
+        Self::new(before.ports.clone(), move |names| change((before.remake.0)(names)?))
     }
 }
 
@@ -41,11 +45,14 @@ impl Graph {
     /// [`call_named`](crate::CompiledFunction::call_named) may give any of them a value. A saved
     /// graph has only the defaults' values, as constants.
     pub fn defaults(&self) -> &[Port] {
-        self.defaults.0.as_ref().map_or(&[], |defaults| &defaults.0)
+        self.defaults.0.as_ref().map_or(&[], |defaults| &defaults.ports)
     }
 
     /// The same graph, with these of its defaults as inputs.
     pub(crate) fn overriding(&self, names: &[String]) -> Result<Self> {
-        self.defaults.0.as_ref().map_or_else(|| Ok(self.clone()), |defaults| (defaults.1.0)(names))
+        self.defaults
+            .0
+            .as_ref()
+            .map_or_else(|| Ok(self.clone()), |defaults| (defaults.remake.0)(names))
     }
 }

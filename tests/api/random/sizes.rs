@@ -74,7 +74,7 @@ impl Point {
 fn overflow_is_never_forgotten() {
     let huge = Dim::named("n") * (1_i64 << 40) * (1_i64 << 40);
     let derived =
-        [&huge - &huge, &huge * 0, huge.floor_div(&huge), huge.minimum(3), huge.modulo(7)];
+        [&huge - &huge, &huge * Dim::ZERO, huge.floor_div(&huge), huge.minimum(3), huge.modulo(7)];
     for size in derived.iter().chain([&huge, &(Dim::from(i64::MAX) + 1 - 1)]) {
         assert!(
             size.has_overflowed() && !size.is_non_negative() && size.eval(&|_| Some(1)).is_none()
