@@ -64,7 +64,9 @@ impl Engine {
             Ok(Cache { shape, memory })
         };
         let options = options.compile.for_driver()?;
-        let compile = |graph| tensorkiln_driver::compile(graph, &options);
+        let compile = |graph: &tensorkiln_ir::Graph| {
+            graph.verify().and_then(|()| tensorkiln_driver::compile(graph, &options))
+        };
         Ok(Self {
             caches: shapes.into_iter().map(cache).collect::<Result<_>>()?,
             prefill: compile(&graphs[0])?,

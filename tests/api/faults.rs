@@ -123,6 +123,22 @@ fn no_bound_on_a_late_size_is_taken_on_trust() -> Result<()> {
 }
 
 #[test]
+fn a_branch_that_cannot_run_defines_no_size() -> Result<()> {
+    let f = |(x, y): &(Tensor, Tensor)| {
+        let kept = x.compress(0, &x.gt(0));
+        cond(&x.sum_all().gt(0), || &kept * 2, || &kept + y.narrow(0, 0, 3).sum_all())
+    };
+    let f = jit_with(f, Options::new().symbolic("1", 0, "n"));
+    let inputs = [vector(&[1.0, -0.5]), vector(&[1.0])];
+    f.call(&inputs.clone().into())?;
+    let short =
+        Graph::from_bytes_with(f.take_graph()?.to_bytes()?, LoadOptions::new().dim("n", 1))?;
+    let again = CompiledFunction::from_graph(Graph::from_bytes(short.to_bytes()?)?)?;
+    assert_eq!(floats(&again.call(&inputs)?[0]), [2.0]);
+    Ok(())
+}
+
+#[test]
 fn a_guard_does_not_pass_by_overflowing() -> Result<()> {
     // With n = 2, the start wraps round to far below the vector, and would pass for small.
     let start = json!(["sum", 0, [[(1_i64 << 62) + (1 << 61) - 1, ["n"]]]]);

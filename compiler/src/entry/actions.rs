@@ -161,6 +161,7 @@ impl<'s, 'a> Part<'s, 'a> {
     }
 
     fn copy(&mut self, from: Buffer, to: Buffer, bytes: &Dim) {
+        self.before_writing(&[to]);
         let (from, to) = (self.address(from), self.address(to));
         let Some(mut left) = bytes.as_usize().filter(|&bytes| bytes <= SHORT_COPY) else {
             let (bytes, differs) = (self.dim(bytes), self.b.compare(CompareOp::Ne, from, to));

@@ -112,26 +112,28 @@ impl Part<'_, '_> {
         self.b.store(cell, value);
     }
 
-    /// Looks at the cancel flag before `call`, if it is time to. Gives whether the call may be
-    /// cancelled: once any state has changed, the program must run to its end.
-    pub fn before_kernel(&mut self, call: &Call) -> bool {
+    /// Looks at the cancel flag, if it is time to, before a step that writes `outputs`. Once any state
+    /// has changed, the program must run to its end.
+    pub fn before_writing(&mut self, outputs: &[Buffer]) {
         if !self.shared.committed && self.shared.unwatched_cycles >= CYCLES_BETWEEN_LOOKS {
             self.stop_if_cancelled(false);
         }
-        let cycles = call.cycles.as_const().unwrap_or(i64::MAX);
-        // A call costs something however little it does.
-        self.shared.unwatched_cycles = self.shared.unwatched_cycles.saturating_add(cycles.max(100));
         let program = self.shared.program;
         let is_state = |output: usize| {
-            program
-                .signature
-                .states
-                .iter()
-                .any(|state| state.output == output && !state.append_only)
+            let mut states = program.signature.states.iter();
+            states.any(|state| state.output == output && !state.append_only)
         };
-        self.shared.committed |= call.outputs.iter().any(
+        self.shared.committed |= outputs.iter().any(
             |&buffer| matches!(program.buffers[buffer].place, Place::Output(at) if is_state(at)),
         );
+    }
+
+    /// As [`Part::before_writing`], for a kernel. Gives whether it may be cancelled halfway.
+    pub fn before_kernel(&mut self, call: &Call) -> bool {
+        self.before_writing(&call.outputs);
+        // A call costs something however little it does.
+        let cycles = call.cycles.as_const().unwrap_or(i64::MAX).max(100);
+        self.shared.unwatched_cycles = self.shared.unwatched_cycles.saturating_add(cycles);
         !self.shared.committed
     }
 

@@ -122,6 +122,7 @@ pub fn add_entry(mut program: Program, cpu: Cpu, options: &Options) -> Program {
         part.stop_if_cancelled(false);
         part.check_sizes();
         part.actions(&program.sequence);
+        part.before_writing(&[]);
     });
     if !plain {
         let entry = with_frame(&shared);

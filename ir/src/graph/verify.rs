@@ -68,8 +68,15 @@ impl Scope {
         let mut new = Vec::new();
         for (position, ty) in types.iter().enumerate() {
             for (axis, size) in ty.shape.iter().enumerate() {
-                let values = sources.each_ref().map(|source| &source.types[position].shape[axis]);
-                match size.as_symbol().filter(|_| values != [size, size]) {
+                let values = sources.each_ref().map(|source| match source.kind {
+                    Passing::Never => size,
+                    _ => &source.types[position].shape[axis],
+                });
+                // Only where both sides fail can a new size get no value.
+                let is_new = |symbol: &&Symbol| {
+                    values != [size, size] || !self.defined.contains_key(&key(symbol))
+                };
+                match size.as_symbol().filter(is_new) {
                     Some(symbol) => {
                         let earlier = passed.insert(symbol, values);
                         ensure!(
@@ -83,12 +90,14 @@ impl Scope {
             }
         }
         for (symbol, values) in new {
-            for (value, _) in values.into_iter().zip(&sources).filter(|(_, source)| source.must_fit)
-            {
+            let certain =
+                values.into_iter().zip(&sources).filter(|(_, it)| it.kind == Passing::Surely);
+            for (value, _) in certain {
                 if let Some(bound) = symbol.bound().filter(|&bound| (bound + 1).is_at_most(value)) {
                     bail!("the size {symbol} is {value}, which is more than its bound of {bound}");
                 }
             }
+            ensure!(symbol.is_late(), "the size {symbol} is used where it is not defined");
             self.define(symbol)?;
         }
         Ok(())
@@ -98,15 +107,24 @@ impl Scope {
 /// The values that one side passes on.
 struct Source<'a> {
     types: Vec<&'a TensorType>,
-    /// Whether they may well be passed, so that one above its bound is a mistake in the graph.
-    must_fit: bool,
+    kind: Passing,
+}
+
+/// Whether values are passed, if their side is reached.
+#[derive(Clone, Copy, PartialEq)]
+enum Passing {
+    Surely,
+    /// A loop's body may be known to run seldom or not at all.
+    Perhaps,
+    /// The body fails first, so its values only stand in.
+    Never,
 }
 
 impl<'a> Source<'a> {
-    fn outputs(body: &'a Graph, skipped: usize, must_fit: bool) -> Self {
+    fn outputs(body: &'a Graph, skipped: usize, kind: Passing) -> Self {
         let types = body.outputs.iter().skip(skipped).map(|port| &body[port.value].ty).collect();
         let fails = body.guards.iter().any(|guard| guard.condition.decide() == Some(false));
-        Self { types, must_fit: must_fit && !fails }
+        Self { types, kind: if fails { Passing::Never } else { kind } }
     }
 }
 
@@ -189,13 +207,15 @@ impl Graph {
                 bodies.iter().try_for_each(|body| verify_body(body, scope))?;
                 scope.define_passed(
                     &results,
-                    bodies.each_ref().map(|body| Source::outputs(body, 0, true)),
+                    bodies.each_ref().map(|body| Source::outputs(body, 0, Passing::Surely)),
                 )
             }
             Op::While(body) => {
                 let types = node.operands[1..].iter().map(|&operand| &self[operand].ty).collect();
-                // A loop may be known to make no pass, or few.
-                let sources = [Source { types, must_fit: true }, Source::outputs(body, 1, false)];
+                let sources = [
+                    Source { types, kind: Passing::Surely },
+                    Source::outputs(body, 1, Passing::Perhaps),
+                ];
                 scope.define_passed(&results, sources)?;
                 verify_body(body, scope)
             }
