@@ -27,13 +27,18 @@ static CANCEL: LazyLock<AtomicI32> = LazyLock::new(|| {
     AtomicI32::new(0)
 });
 
-/// The file's bytes also choose the sizes and the inputs.
-pub fn compile_and_run(graph: &Graph, file: &[u8]) {
-    let mut state = u64::from(crc32fast::hash(file));
-    let mut below = move |count: usize| {
+/// Gives random numbers below its argument.
+pub fn dice(seed: u32) -> impl FnMut(usize) -> usize {
+    let mut state = u64::from(seed);
+    move |count| {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (state >> 33) as usize % count
-    };
+    }
+}
+
+/// The file's bytes also choose the sizes and the inputs.
+pub fn compile_and_run(graph: &Graph, file: &[u8]) {
+    let mut below = dice(crc32fast::hash(file));
     let symbols = graph.input_sizes();
     let sizes: Vec<usize> = symbols.iter().map(|_| SIZES[below(SIZES.len())]).collect();
     let size = |symbol: &_| symbols.iter().position(|own| own == symbol).map(|at| sizes[at] as i64);
