@@ -13,6 +13,8 @@ pub struct Sizes {
     /// The memory that holds the sizes that change while the program runs, and where each is.
     frame: Option<(Var, Rc<FxHashMap<Symbol, usize>>)>,
     indices: FxHashMap<u32, Var>,
+    /// Whether a size that had overflowed was emitted, which makes the code wrong.
+    pub has_overflowed: bool,
 }
 
 impl Sizes {
@@ -46,6 +48,7 @@ impl Sizes {
 
     /// Combines the outermost values first, so that as much as can leaves the inner loops.
     fn sum(&mut self, b: &mut Builder, mut parts: Vec<Var>, dim: &Dim) -> Var {
+        self.has_overflowed |= dim.has_overflowed();
         for term in dim.terms() {
             let mut factors: Vec<Var> =
                 term.factors.iter().map(|atom| self.atom(b, atom)).collect();

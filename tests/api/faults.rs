@@ -147,3 +147,21 @@ fn a_guard_does_not_pass_by_overflowing() -> Result<()> {
     assert!(failure(saved(&nodes).and_then(call)).contains("slice"));
     Ok(())
 }
+
+#[test]
+fn a_huge_stride_gives_the_first_element_or_an_error() -> Result<()> {
+    let call = |op: Json, width: usize| {
+        let graph = saved(&[input(0, "f32", json!(["n", width])), json!([op, [0], "view"])])?;
+        CompiledFunction::from_graph(graph)?.call(&[Tensor::ones([1, width], DType::F32)])
+    };
+    let size = json!(["min", "n", 1]);
+    assert_eq!(
+        floats(&call(json!(["slice", 0, 0, 1_i64 << 46, size]), 1 << 18)?[0]),
+        [1.0; 1 << 18]
+    );
+    assert_eq!(floats(&call(json!(["windows", 0, [1, 1_i64 << 31, 1]]), 2)?[0]), [1.0; 2]);
+    assert!(
+        failure(call(json!(["windows", 0, [1, 1_i64 << 62, 1]]), 1)).contains("over the limit")
+    );
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Index arithmetic: where a view reads its operand, and what an index says of its variables.
 
+use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
 use tensorkiln_ir::{Atom, Dim, Graph, Index, Op, Symbol, Value};
 
 /// The size that cost models assume for a symbolic one.
@@ -65,6 +66,10 @@ pub fn through_view(graph: &Graph, value: Value, index: &[Dim]) -> Vec<Dim> {
         }
         Op::Broadcast(shape) => {
             inner = (0..shape.len()).map(|a| broadcast(&index[a], &source[a], &shape[a])).collect();
+        }
+        // No axis is long enough for a second element.
+        Op::Slice { axis, start, step, .. } if step.unsigned_abs() >= MAX_TENSOR_BYTES as u64 => {
+            inner[*axis] = start.clone();
         }
         Op::Slice { axis, start, step, .. } => inner[*axis] = start + &index[*axis] * *step,
         Op::Windows { axis, window } => {

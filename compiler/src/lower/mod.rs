@@ -22,7 +22,7 @@ mod winograd;
 mod winograd_outliers;
 
 use tensorkiln_ir::kernel::{Access, Builder, Function, Type};
-use tensorkiln_ir::{DType, Dim, Symbol, Target};
+use tensorkiln_ir::{DType, Dim, Result, Symbol, Target, ensure};
 
 pub use self::cost::totals;
 use self::emitter::Emitter;
@@ -62,7 +62,11 @@ pub struct Lowered {
     pub cycles: Dim,
 }
 
-pub fn lower(Blueprint { body, slots }: &Blueprint, name: &str, target: &Target) -> Lowered {
+pub fn lower(
+    Blueprint { body, slots }: &Blueprint,
+    name: &str,
+    target: &Target,
+) -> Result<Lowered> {
     let (b, [args, record, scratch, begin, end]) = Builder::new(name, [Type::I64; 5]);
     let buffers = slots.iter().filter(|slot| matches!(slot.0, Source::Argument(_))).count();
     let sizes = body.symbols();
@@ -105,10 +109,11 @@ pub fn lower(Blueprint { body, slots }: &Blueprint, name: &str, target: &Target)
         Body::Records { rows, blocks } => e.records(rows, blocks),
         Body::Sort { rows, length } => e.sort(rows, length),
     };
+    ensure!(!e.sizes.has_overflowed, "an address is too large to compute");
     let (operations, cycles) = cost::totals(body, target);
     let success = e.b.constant(Type::I32, 0);
     let function = e.b.finish(Some(success));
-    Lowered {
+    Ok(Lowered {
         function,
         routines: e.routines,
         sizes,
@@ -116,5 +121,5 @@ pub fn lower(Blueprint { body, slots }: &Blueprint, name: &str, target: &Target)
         scratch_bytes: e.scratch_bytes,
         operations,
         cycles,
-    }
+    })
 }

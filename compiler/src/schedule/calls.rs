@@ -29,7 +29,7 @@ pub struct Calls {
 impl Calls {
     /// Lowers the kernels into `program`, with each micro-kernel that they call, and tells the calls
     /// what their functions need.
-    pub fn finish(self, program: &mut Program, target: &Target, share: Share<'_>) {
+    pub fn finish(self, program: &mut Program, target: &Target, share: Share<'_>) -> Result<()> {
         let mut kernels: Vec<_> = self.known.iter().collect();
         kernels.sort_unstable_by_key(|&(_, &number)| number);
         let results: Vec<_> = kernels.iter().map(|_| OnceLock::new()).collect();
@@ -38,7 +38,8 @@ impl Calls {
             let name = name_of(&blueprint.body, number);
             results[number].get_or_init(|| lower(blueprint, &name, target));
         });
-        let all: Vec<Lowered> = results.into_iter().filter_map(OnceLock::into_inner).collect();
+        let all =
+            results.into_iter().filter_map(OnceLock::into_inner).collect::<Result<Vec<_>>>()?;
         let by_name = all.iter().map(|lowered| (&*lowered.function.name, lowered)).collect();
         complete(&mut program.sequence, &by_name);
 
@@ -55,6 +56,7 @@ impl Calls {
             .module
             .functions
             .extend(routines.into_iter().map(|routine| routine.generate(target)));
+        Ok(())
     }
 }
 

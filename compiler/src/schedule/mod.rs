@@ -104,7 +104,7 @@ pub fn schedule(
         body.copy(from, to);
     }
     scheduler.program.sequence = body.finish();
-    scheduler.calls.finish(&mut scheduler.program, target, share);
+    scheduler.calls.finish(&mut scheduler.program, target, share)?;
     Ok(scheduler.program)
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Binary, Conv, Graph, Op, Reduction, TensorType, Tiled, Unary, Value, Window};
 use crate::encoding::ACTIVATION_BLOCK;
-use crate::limits::{MAX_RANK, MAX_TENSOR_BYTES};
+use crate::limits::{MAX_RANK, MAX_STRIDE, MAX_TENSOR_BYTES};
 use crate::{DType, Dim, Error, Result, Symbol, bail, ensure};
 
 pub(super) fn infer(graph: &Graph, op: &Op, operands: &[Value]) -> Result<TensorType> {
@@ -99,6 +99,7 @@ pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
         (Op::Pad { axis, before, after, between }, &[x, fill]) => {
             scalar(fill, x.dtype)?;
             ensure!(!before.is_at_most(-1) && !after.is_at_most(-1), "padding cannot be negative");
+            ensure!(*between < MAX_STRIDE, "a gap of {between} is over the limit of {MAX_STRIDE}");
             let size = size_of_axis(x, *axis)?;
             let gaps = if *between == 0 { Dim::ZERO } else { (size - 1).maximum(0) * *between };
             with_axis(x, *axis, size + before + after + gaps)
@@ -222,6 +223,8 @@ fn view(op: &Op, x: &TensorType) -> Result<Vec<Dim>> {
 fn positions(window: &Window, size: &Dim) -> Result<Dim> {
     let moves = window.stride > 0 && window.dilation > 0 && !window.taps.is_at_most(0);
     ensure!(moves, "a window's size, stride and dilation must be at least 1");
+    let step = window.stride.max(window.dilation);
+    ensure!(step <= MAX_STRIDE, "a stride or dilation of {step} is over the limit of {MAX_STRIDE}");
     let count = window.positions(size);
     ensure!(!count.is_at_most(-1), "a window of {} does not fit an axis of {size}", window.span());
     Ok(count)
