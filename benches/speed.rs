@@ -94,7 +94,11 @@ fn back_ends(criterion: &mut Criterion) {
     ];
     for (name, (graph, x)) in &cases {
         let mut group = criterion.benchmark_group(*name);
-        for (label, backend) in [("cranelift", Backend::Cranelift), ("llvm", Backend::Llvm)] {
+        for (label, backend) in [
+            ("cranelift", Backend::Cranelift),
+            ("cranelift-128", Backend::Cranelift128),
+            ("llvm", Backend::Llvm),
+        ] {
             if !backend.is_available() {
                 continue;
             }

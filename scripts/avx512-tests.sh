@@ -1,18 +1,24 @@
 #!/usr/bin/env bash
-# Runs the public crate's tests on an emulated Ice Lake, for machines without AVX-512 and VNNI.
+# Runs one binary of tests on an emulated Ice Lake, for machines without AVX-512 and VNNI.
 # qemu has neither, so this boots Linux in Bochs, which is about a hundred times slower than native.
-# Arguments choose tests by name, and PROPTEST_CASES sets the number of random graphs.
+#
+#   scripts/avx512-tests.sh api|driver|encoder [NAME...]
+#
+# Names choose tests. PROPTEST_CASES sets the number of random graphs, and TENSORKILN_TEST_KERNELS
+# that of random functions.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/install-dependencies.sh bochs bochs-term bochsbios vgabios isolinux syslinux-common \
     genisoimage busybox-static cpio
-binary=$(cargo test --locked --release --features llvm --test api --no-run 2>&1 |
+binary=$(cargo test --locked --release --workspace --all-features --test "$1" --no-run 2>&1 |
     sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
+shift
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mkdir -p "$scratch"/{guest/{bin,proc,sys,tmp},disc/isolinux}
 cp "$binary" "$scratch/guest/bin/tests"
+cp --parents --recursive "$PWD/driver/tests/driver/kernels" "$scratch/guest"
 cd "$scratch"
 
 cp /bin/busybox guest/bin
@@ -22,7 +28,7 @@ cat >guest/init <<END
 /bin/busybox --install -s /bin
 mount -t proc proc /proc
 mount -t sysfs sys /sys
-export TENSORKILN_TEST_WIDEST=1
+export TENSORKILN_TEST_WIDEST=1 TENSORKILN_TEST_KERNELS=${TENSORKILN_TEST_KERNELS:-1000}
 grep -q avx512_vnni /proc/cpuinfo &&
     PROPTEST_CASES=${PROPTEST_CASES:-200} PROPTEST_RNG_SEED=${PROPTEST_RNG_SEED:-1} tests $*
 sleep 1

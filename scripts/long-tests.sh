@@ -1,12 +1,17 @@
 #!/usr/bin/env bash
 # The tests that take too long for CI. Name some to run only those.
 #
-#   scripts/long-tests.sh [random] [lifetimes] [emulated] [avx512] [fuzz] [release]
+#   scripts/long-tests.sh [random] [encoder] [lifetimes] [emulated] [avx512] [fuzz] [release]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 random() {
     PROPTEST_CASES=${PROPTEST_CASES:-100000} cargo test --release --features llvm --test api compiled_graphs
+}
+
+encoder() {
+    TENSORKILN_TEST_KERNELS=${TENSORKILN_TEST_KERNELS:-50000} \
+        cargo test --release --workspace --all-features --test encoder
 }
 
 lifetimes() {
@@ -18,7 +23,9 @@ emulated() {
 }
 
 avx512() {
-    scripts/avx512-tests.sh compiled_graphs
+    scripts/avx512-tests.sh encoder conventions random_functions
+    scripts/avx512-tests.sh driver kernel_files
+    scripts/avx512-tests.sh api compiled_graphs
 }
 
 # Each target starts from the committed samples, and from whatever is in fuzz/corpus/TARGET.
@@ -77,11 +84,11 @@ release() {
     fi
 }
 
-(($#)) || set -- random lifetimes emulated avx512 fuzz release
+(($#)) || set -- random encoder lifetimes emulated avx512 fuzz release
 scripts/install-dependencies.sh
 for name in "$@"; do
     case $name in
-    random | lifetimes | emulated | avx512 | fuzz | release) "$name" ;;
+    random | encoder | lifetimes | emulated | avx512 | fuzz | release) "$name" ;;
     *) echo "there is no long test called $name" >&2 && exit 2 ;;
     esac
 done

@@ -18,10 +18,14 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
-    /// Compiles a model in milliseconds.
+    /// Compiles a model in milliseconds. Cranelift's vectors stop at 128 bits, so with AVX2 or
+    /// AVX-512 each function that has wider ones goes through tensorkiln's own x86 encoder.
     #[default]
     Cranelift,
-    /// Compiles more slowly, to faster code. It needs the cargo feature `llvm`.
+    /// Cranelift for every function, in vectors of 128 bits. With AVX2 or AVX-512 its code is much
+    /// slower than the default's; it serves as a second opinion on a result.
+    Cranelift128,
+    /// Compiles more slowly, to code that may be faster. It needs the cargo feature `llvm`.
     Llvm,
     /// Answers at once from Cranelift's code, and between calls swaps in LLVM's when a background
     /// thread has it. Results may then change in their last bits. It needs the feature `llvm`.
@@ -37,6 +41,7 @@ impl Backend {
     fn to_driver(self) -> driver::Backend {
         match self {
             Self::Cranelift => driver::Backend::Cranelift,
+            Self::Cranelift128 => driver::Backend::Cranelift128,
             Self::Llvm => driver::Backend::Llvm,
             Self::Tiered => driver::Backend::Tiered,
         }

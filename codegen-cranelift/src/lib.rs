@@ -3,6 +3,9 @@
 //! A [`Unit`] compiles each function of a module on its own, so that any number of threads can
 //! share the work, and then links the results in this process or writes them as an object file.
 //! The IR is already optimized, and Cranelift's own optimizer only adds spills to it, so it is off.
+//!
+//! Cranelift's vectors stop at 128 bits. Where the processor's are wider, a function that has use
+//! for them is compiled by `tensorkiln-codegen-x86` instead, unless the unit is [`Unit::narrow`].
 
 mod arithmetic;
 mod code_memory;
@@ -11,6 +14,7 @@ mod link;
 mod memory;
 mod shuffle;
 mod translate;
+mod wide;
 
 use std::sync::{Mutex, PoisonError};
 
@@ -21,6 +25,7 @@ use cranelift_codegen::{CompiledCode, Context, ir};
 use cranelift_module::{FuncId, ModuleReloc};
 use rustc_hash::FxHashMap;
 use target_lexicon::Triple;
+use tensorkiln_codegen_x86::compile_with_listing;
 use tensorkiln_ir::kernel::Module;
 use tensorkiln_ir::{Error, Isa, Result};
 
@@ -31,6 +36,7 @@ pub struct Unit<'a> {
     module: &'a Module,
     isa: Isa,
     machine: OwnedTargetIsa,
+    narrow: bool,
     imports: Vec<&'a str>,
     /// The numbers that linking will give: functions then imports, and apart from them data.
     numbers: FxHashMap<&'a str, u32>,
@@ -81,11 +87,27 @@ impl<'a> Unit<'a> {
         let data = module.data.iter().map(|(name, _)| &**name);
         let numbers =
             functions.chain(imports.iter().copied()).zip(0..).chain(data.zip(0..)).collect();
-        Ok(Self { module, isa, machine, imports, numbers, contexts: Mutex::default() })
+        Ok(Self {
+            module,
+            isa,
+            machine,
+            narrow: false,
+            imports,
+            numbers,
+            contexts: Mutex::default(),
+        })
+    }
+
+    /// Whether Cranelift itself compiles every function, in registers of 128 bits.
+    pub fn narrow(self, narrow: bool) -> Self {
+        Self { narrow, ..self }
     }
 
     /// Compiles the function at `position` in the module.
     pub fn compile(&self, position: usize) -> Result<Compiled> {
+        if let Some(machine) = self.encoder_for(position) {
+            return self.encode(position, machine);
+        }
         self.lower(position, false, |code, function| {
             let id = FuncId::from_u32(position as u32);
             let relocations = code.buffer.relocs().iter();
@@ -97,17 +119,26 @@ impl<'a> Unit<'a> {
 
     /// The module as Cranelift's IR.
     pub fn clif(&self) -> String {
-        let functions = self.module.functions.iter().enumerate();
-        functions
-            .map(|(at, function)| format!("; {}\n{}\n", function.name, self.translate(at)))
-            .collect()
+        let texts = self.module.functions.iter().enumerate().map(|(position, function)| match self
+            .encoder_for(position)
+        {
+            Some(_) => format!("; {} goes to the x86 encoder\n\n", function.name),
+            None => format!("; {}\n{}\n", function.name, self.translate(position)),
+        });
+        texts.collect()
     }
 
     /// The module's machine instructions.
     pub fn assembly(&self) -> Result<String> {
         let listings = self.module.functions.iter().enumerate().map(|(position, function)| {
-            let text = self.lower(position, true, |code, _| code.vcode.clone())?;
-            Ok(format!("{}:\n{}\n", function.name, text.unwrap_or_default()))
+            let (maker, text) = match self.encoder_for(position) {
+                Some(machine) => ("the x86 encoder", compile_with_listing(function, machine)?.1),
+                None => {
+                    let text = self.lower(position, true, |code, _| code.vcode.clone())?;
+                    ("Cranelift", text.unwrap_or_default())
+                }
+            };
+            Ok(format!("{}:  ; by {maker}\n{text}\n", function.name))
         });
         listings.collect()
     }

@@ -4,11 +4,13 @@ mod entry;
 mod evidence;
 mod fuse;
 mod lower;
+mod microkernel;
 mod passes;
 mod schedule;
 mod sizes;
 mod weights;
 
+pub use microkernel::blocks::PANELS as BLOCK_PANELS;
 use tensorkiln_ir::{Cpu, Graph, Program, Result, Target};
 
 /// Choices that change the program.

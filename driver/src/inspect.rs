@@ -24,20 +24,23 @@ pub enum Listing {
 /// The text of one stage of compiling `graph`.
 pub fn listing(graph: &Graph, options: &Options, listing: Listing) -> Result<String> {
     let backend = match listing {
-        Listing::Clif => Backend::Cranelift,
+        Listing::Clif if options.backend != Backend::Cranelift128 => Backend::Cranelift,
         Listing::Llvm => Backend::Llvm,
         _ => options.backend,
     };
     let options = Options { backend, ..options.clone() };
     let (program, isa) = (lower(graph, &options)?, options.target()?.cpu.isa);
     let module = &program.module;
+    let unit = || {
+        cranelift::Unit::for_host(module, isa).map(|it| it.narrow(backend == Backend::Cranelift128))
+    };
     match (listing, backend) {
         (Listing::Sequence, _) => Ok(program.to_string()),
         (Listing::Kernels, _) => Ok(module.to_string()),
-        (Listing::Clif, _) => Ok(cranelift::Unit::for_host(module, isa)?.clif()),
+        (Listing::Clif, _) => Ok(unit()?.clif()),
         (Listing::Llvm, _) => llvm::Unit::for_host(module, isa)?.optimized_text(),
         (Listing::Assembly, Backend::Llvm) => llvm::Unit::for_host(module, isa)?.assembly(),
-        (Listing::Assembly, _) => cranelift::Unit::for_host(module, isa)?.assembly(),
+        (Listing::Assembly, _) => unit()?.assembly(),
     }
 }
 

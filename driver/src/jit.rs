@@ -83,15 +83,17 @@ fn generate_beside(
     workers: Workers,
 ) -> Result<Box<dyn Code>> {
     let threads = workers.threads();
-    let resolve = |name: &str| resolve_external(isa, name);
     if backend != Backend::Llvm {
-        let unit = cranelift::Unit::for_host(module, isa)?;
+        let unit = cranelift::Unit::for_host(module, isa)?.narrow(backend == Backend::Cranelift128);
         let compiled = compile_functions(&unit, module, others, threads)?;
-        return Ok(Box::new(Jit(unit.link(&compiled, &resolve)?)));
+        return Ok(Box::new(Jit(unit.link(&compiled, &resolve_external)?)));
     }
     let unit = llvm::Unit::for_host(module, isa)?;
     let link = |objects: &[Vec<u8>]| {
-        LoadedObjects::load(&objects.iter().map(Vec::as_slice).collect::<Vec<_>>(), &resolve)
+        LoadedObjects::load(
+            &objects.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+            &resolve_external,
+        )
     };
     let entry = cache.map(|cache| cache.entry(&(module, isa, unit.fingerprint())));
     if let Some(code) = entry.as_ref().and_then(|entry| link(&entry.read()?).ok()) {

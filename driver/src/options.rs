@@ -1,17 +1,19 @@
 //! The choices of one compilation.
 
 use tensorkiln_ir::{Cpu, Isa, Result, Target};
-use tensorkiln_runtime::{Settings, host_cpu, wide};
+use tensorkiln_runtime::{Settings, host_cpu};
 
 use crate::Cache;
 
 /// What turns kernels into machine code.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Backend {
-    /// Compiles in milliseconds.
+    /// Compiles in milliseconds. Vectors over 128 bits go through the x86 encoder.
     #[default]
     Cranelift,
-    /// Emits the processor's widest vectors. It needs the feature `llvm`.
+    /// Cranelift alone, in vectors of 128 bits.
+    Cranelift128,
+    /// It needs the feature `llvm`.
     Llvm,
     /// Answers from Cranelift's code until a background thread has LLVM's.
     Tiered,
@@ -21,14 +23,14 @@ impl Backend {
     /// Fails, saying what to do, if this build lacks the back end.
     pub fn check_available(self) -> Result<()> {
         match self {
-            Self::Cranelift => Ok(()),
+            Self::Cranelift | Self::Cranelift128 => Ok(()),
             Self::Llvm | Self::Tiered => tensorkiln_codegen_llvm::check_available(),
         }
     }
 
-    pub(crate) fn target(self, cpu: Cpu, wide_routines: bool) -> Result<Target> {
+    pub(crate) fn target(self, cpu: Cpu) -> Result<Target> {
         self.check_available()?;
-        Ok(if self == Self::Llvm { Target::full(cpu) } else { Target::narrow(cpu, wide_routines) })
+        Ok(if self == Self::Cranelift128 { Target::narrow(cpu) } else { Target::full(cpu) })
     }
 }
 
@@ -43,8 +45,6 @@ pub struct Options {
     pub strict: bool,
     /// Let a call time each kernel.
     pub profile: bool,
-    /// Let Cranelift's kernels call the runtime's wide routines.
-    pub wide_routines: bool,
     /// Where LLVM's code is kept from one process to the next.
     pub cache: Option<Cache>,
     /// Threads, denormals, fences and limits. Compiling uses as many threads as a call.
@@ -58,7 +58,6 @@ impl Default for Options {
             max_isa: None,
             strict: false,
             profile: false,
-            wide_routines: wide::OPTIMIZED,
             cache: None,
             settings: Settings::default(),
         }
@@ -66,9 +65,9 @@ impl Default for Options {
 }
 
 impl Options {
-    /// This processor, as the back end reaches it. For `Tiered` that is Cranelift.
+    /// This processor, as the back end reaches it.
     pub fn target(&self) -> Result<Target> {
-        self.backend.target(host_cpu(self.max_isa)?, self.wide_routines)
+        self.backend.target(host_cpu(self.max_isa)?)
     }
 
     pub(crate) fn for_compiler(&self) -> tensorkiln_compiler::Options {

@@ -67,7 +67,7 @@ impl<'a> Recipe<'a> {
 }
 
 fn compile(graph: &Graph, max_isa: Option<Isa>, threads: usize) -> Result<Executable> {
-    let target = Target::narrow(host_cpu(max_isa)?, tensorkiln_runtime::wide::OPTIMIZED);
+    let target = Target::full(host_cpu(max_isa)?);
     let program = verified(tensorkiln_compiler::compile_recipe(graph, &target)?)?;
     let code = generate(&program.module, target.cpu.isa, Backend::Cranelift)?;
     let mut blobs = Blobs::plan(&program.blobs, max_isa)?;

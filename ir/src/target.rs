@@ -94,19 +94,17 @@ pub struct Target {
     pub lanes: usize,
     /// The vector registers that the back end uses.
     pub registers: usize,
-    /// Whether kernels may call the runtime's wide routines for `cpu.isa`.
-    pub wide_routines: bool,
 }
 
 impl Target {
     /// For a back end that can emit all of the instruction set.
     pub const fn full(cpu: Cpu) -> Self {
-        Self { cpu, lanes: cpu.isa.lanes(), registers: cpu.isa.registers(), wide_routines: false }
+        Self { cpu, lanes: cpu.isa.lanes(), registers: cpu.isa.registers() }
     }
 
-    /// For a back end that stops at 128 bits. Wide routines are used only where they are wider.
-    pub const fn narrow(cpu: Cpu, wide_routines: bool) -> Self {
+    /// For a back end that stops at 128 bits.
+    pub const fn narrow(cpu: Cpu) -> Self {
         let registers = if cpu.isa.is_arm() { 32 } else { 16 };
-        Self { cpu, lanes: 4, registers, wide_routines: wide_routines && cpu.isa.lanes() > 4 }
+        Self { cpu, lanes: 4, registers }
     }
 }

@@ -1,7 +1,5 @@
 //! The functions outside its own module that generated code may call.
 
-use tensorkiln_ir::Isa;
-
 macro_rules! c_functions {
     ($($name:ident)*) => {
         fn c_function(name: &str) -> Option<*const u8> {
@@ -27,12 +25,12 @@ c_functions! {
     sqrtf tanf tanhf truncf
 }
 
-/// The address of a function of the C library, or of a wide routine for `isa`.
-pub fn resolve_external(isa: Isa, name: &str) -> Option<*const u8> {
+/// The address of a function of the C library.
+pub fn resolve_external(name: &str) -> Option<*const u8> {
     // An object's `NAME_supported` asks it.
     #[cfg(all(target_os = "linux", target_arch = "aarch64"))]
     if name == "getauxval" {
         return Some(libc::getauxval as *const u8);
     }
-    c_function(name).or_else(|| crate::wide::lookup(isa, name))
+    c_function(name)
 }

@@ -22,7 +22,6 @@ mod loader;
 pub mod pool;
 mod recycler;
 mod series;
-pub mod wide;
 mod workspace;
 
 pub use allocator::ExitOnExhaustion;

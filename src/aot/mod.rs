@@ -6,7 +6,6 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 pub use built::BuiltModel;
-use tensorkiln_driver::Backend;
 use tensorkiln_driver::aot::{self, Machine, Request};
 
 use crate::{Error, Graph, Options, Result};
@@ -154,10 +153,6 @@ impl Build {
         let mut notes = Vec::new();
         if self.target.is_none() && self.cpu.is_none() {
             notes.push(format!("built for this processor, so it runs only on those with {isa}"));
-        }
-        if backend == Backend::Cranelift && isa.lanes() > 4 {
-            let bits = 32 * isa.lanes();
-            notes.push(format!("Cranelift's objects use 128-bit vectors; LLVM's use all {bits} bits of {isa}, and are faster"));
         }
         let files = aot::write_files(folder, &files, &self.sources)?;
         Ok(BuildReport { files, target: machine.triple.to_string(), isa: isa.name(), notes })

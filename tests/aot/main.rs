@@ -85,9 +85,7 @@ fn build_says_what_it_did_and_a_failure_changes_nothing() {
     let run = |line: &str| try_shell(folder.path(), line);
     assert!(run(r#""$TK" build "$MODEL" --out "a folder""#).2.contains("built for this processor"));
     let (_, files, notes) = run(r#""$TK" build "$MODEL" --out . --cpu haswell --dim batch=4"#);
-    assert!(
-        files == "./net.o\n./net.h\n./net.params\n" && notes.contains("LLVM's use all 256 bits")
-    );
+    assert!(files == "./net.o\n./net.h\n./net.params\n" && !notes.contains("note"));
     let header = fs::read_to_string(folder.path().join("net.h")).unwrap();
     assert!(header.contains("f32[4, 2]") && header.contains("#define NET_DIM_COUNT 0"), "{header}");
     assert!(run(r#""$TK" inspect net.params"#).1.ends_with("the checksum holds\n"));

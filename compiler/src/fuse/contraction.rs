@@ -2,8 +2,6 @@
 
 use tensorkiln_ir::graph::Tiled;
 use tensorkiln_ir::{Dim, Index, Op, Value};
-use tensorkiln_lanes::blocks::Format;
-use tensorkiln_lanes::tile::Kind;
 
 use super::expr::{Element, Expr, Memory, Stage};
 use super::index::{
@@ -11,6 +9,8 @@ use super::index::{
 };
 use super::kernel::{Body, Product, Role, Stencil};
 use super::{Fuser, Use};
+use crate::microkernel::blocks::Format;
+use crate::microkernel::tile::Kind;
 use crate::passes::panel_width;
 use crate::weights::before_reshapes;
 

@@ -2,9 +2,9 @@
 
 use tensorkiln_ir::graph::Conv;
 use tensorkiln_ir::{DType, Dim, Index, Origin, Symbol, Value};
-use tensorkiln_lanes::tile::Kind;
 
 use super::expr::{Element, Memory, Stage};
+use crate::microkernel::tile::Kind;
 
 /// How a kernel uses one of its tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -5,11 +5,11 @@ use tensorkiln_ir::kernel::{
     Access, BinaryOp, Builder, Callee, CompareOp, Conversion, Inst, Lane, Type, UnaryOp, Var,
 };
 use tensorkiln_ir::{DType, Isa, Op};
-use tensorkiln_lanes::math::Math;
 
 use super::convert::{bitcast, cast, wrap};
 use super::emitter::Emitter;
-use super::lanes::Inline;
+use crate::microkernel::Lanes;
+use crate::microkernel::math::Math;
 
 /// The vector form of `op` on `dtype`, if it is a math function that has one.
 pub fn math(op: &Op, dtype: DType) -> Option<Math> {
@@ -117,8 +117,8 @@ impl Emitter<'_> {
         let name = || format!("{function:?}").to_lowercase();
         let usable = |math: &Math| math.limit().is_none() || self.target.cpu.isa.has_fma();
         if let Some(math) = math(&Op::Unary(function), dtype).filter(usable) {
-            let lanes = Inline::new(&mut self.b, self.target, ty.lanes);
-            let near = lanes.read(math.apply(&lanes, x), Lane::F32);
+            let lanes = Lanes::new(&mut self.b, self.target, ty.lanes);
+            let near = lanes.cast(math.apply(&lanes, x), Lane::F32);
             return math.limit().map_or(near, |limit| self.libm_beyond(limit, &name(), x, near));
         }
         let rounding = |e: &mut Self, op, name| match e.target.cpu.isa {

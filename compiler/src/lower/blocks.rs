@@ -1,18 +1,18 @@
 //! Products with block-quantized weights: the kernel that quantizes their rows, the kernel around
-//! the block tile, and that tile as kernel IR. `tensorkiln_lanes::blocks` describes the data.
+//! the block tile, and that tile as kernel IR. `microkernel::blocks` describes the data.
 
 use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
 use tensorkiln_ir::kernel::{self, Access, BinaryOp, Builder, CompareOp, Conversion};
 use tensorkiln_ir::kernel::{Function, Lane, Type, Var};
 use tensorkiln_ir::{DType, Dim, Target};
-use tensorkiln_lanes::blocks::{Arguments, Format, MAX_ROWS, PANELS, record};
 
 use super::emitter::{Emitter, Range, Routine, fields, load_fields};
-use super::lanes::{At, Inline};
 use super::product::direct_output;
 use super::sweep::is_multiple;
 use crate::fuse::expr::{Element, Memory};
 use crate::fuse::kernel::Product;
+use crate::microkernel::Lanes;
+use crate::microkernel::blocks::{Arguments, Format, MAX_ROWS, PANELS, record};
 
 /// Adding 1.5 * 2^23 rounds a small float to a whole number, which is then its low bits.
 const ROUNDER: f32 = 12_582_912.0;
@@ -160,12 +160,10 @@ pub fn generate(name: &str, target: &Target, format: Format) -> Function {
             f.plus(small, format.small_scales(width) as i64),
             f.plus(words, format.words(width) as i64),
         );
-        let decoded =
-            format.decode(&Inline::new(f, target, width), width, &[unit, small, words].map(At));
+        let decoded = format.decode(&Lanes::new(f, target, width), width, [unit, small, words]);
         let add = |f: &mut Builder, sum: Var, record: Var| {
             let before = f.load(ty, Access::at(sum, 0));
-            let after =
-                format.accumulate(&Inline::new(f, target, width), &decoded, &At(record), before);
+            let after = format.accumulate(&Lanes::new(f, target, width), &decoded, record, before);
             f.store(Access::at(sum, 0), after);
         };
         let (start, distance) = (sum_of(f, rows, panel, zero), f.mul(block, block_stride));

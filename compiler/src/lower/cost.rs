@@ -4,7 +4,6 @@
 
 use tensorkiln_ir::kernel::Type;
 use tensorkiln_ir::{Atom, Dim, Index, Target};
-use tensorkiln_lanes::tile::Kind;
 
 use super::access::{MAX_SHUFFLED_STRIDE, assuming, lane_stride};
 use super::arithmetic::{is_scalar_only, math};
@@ -13,6 +12,7 @@ use super::sweep::{boundaries, factors_along, is_multiple};
 use crate::fuse::expr::{Expr, Id, Stage};
 use crate::fuse::index::estimate;
 use crate::fuse::kernel::Body;
+use crate::microkernel::tile::Kind;
 
 const MATH: f64 = 20.0;
 const LIBRARY_CALL: f64 = 40.0;
@@ -129,23 +129,11 @@ fn count(indices: &[Index]) -> Dim {
     Dim::product(indices.iter().map(|index| &index.extent))
 }
 
-/// The lanes to evaluate `roots` on at once: enough registers to hide a polynomial's latency,
+/// The lanes to evaluate `root` on at once: enough registers to hide a polynomial's latency,
 /// which is worth some spills.
-pub fn widest(
-    target: &Target,
-    stage: &Stage,
-    roots: &[Id],
-    range: &Range,
-    context: &Context,
-) -> usize {
-    let mut ids: Vec<Id> = Vec::new();
-    roots.iter().for_each(|&root| {
-        ids.extend(stage.cone_within(root, |id| !context.stored.contains_key(&id)))
-    });
-    ids.sort_unstable();
-    ids.dedup();
+pub fn widest(target: &Target, stage: &Stage, root: Id, range: &Range, context: &Context) -> usize {
     let (mut size, mut most) = (0, 4);
-    for id in ids.into_iter().filter(|id| !context.stored.contains_key(id)) {
+    for id in stage.cone(root) {
         size += match stage.expr(id) {
             Expr::Literal(_) => 0,
             Expr::Apply(op, _) if math(op, stage.dtype(id)).is_some() => 16,

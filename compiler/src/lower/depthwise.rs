@@ -6,13 +6,12 @@
 use tensorkiln_ir::graph::Window;
 use tensorkiln_ir::kernel::{Access, BinaryOp, Builder, CompareOp, Function, Lane, Type, Var};
 use tensorkiln_ir::{DType, Dim, Target};
-use tensorkiln_lanes::Lanes;
-use tensorkiln_lanes::depthwise::{Arguments, PIXELS};
 
 use super::emitter::{Emitter, Range, Routine, fields, load_fields};
-use super::lanes::Inline;
 use crate::fuse::index::estimate;
 use crate::fuse::kernel::Stencil;
+use crate::microkernel::Lanes;
+use crate::microkernel::depthwise::{Arguments, PIXELS};
 
 /// The sums of one task, which should stay in level 1 cache until the epilogue.
 const BLOCK_SUMS: f64 = 4096.0;
@@ -100,7 +99,7 @@ impl Emitter<'_> {
     }
 }
 
-/// The tile. `tensorkiln_lanes::depthwise` describes its arguments.
+/// The tile. `microkernel::depthwise` describes its arguments.
 pub fn generate(name: &str, target: &Target, members: usize) -> Function {
     let (mut builder, [arguments]) = Builder::new(name, [Type::I64]);
     let f = &mut builder;
@@ -153,7 +152,7 @@ pub fn generate(name: &str, target: &Target, members: usize) -> Function {
             for (sum, &value) in tap[2..].iter_mut().zip(&values) {
                 let picks = (0..lanes).map(|lane| lane / members * members + member);
                 let value = if members == 1 { value } else { f.shuffle(value, value, picks) };
-                *sum = Inline::new(f, target, lanes).mul_add(value, weight, *sum);
+                *sum = Lanes::new(f, target, lanes).mul_add(value, weight, *sum);
             }
             tap[1] = f.add(tap[1], pixel_bytes);
         }

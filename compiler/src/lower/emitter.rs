@@ -4,11 +4,11 @@ use rustc_hash::FxHashMap;
 use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::kernel::{Access, Builder, Callee, Function, Var};
 use tensorkiln_ir::{Atom, DType, Dim, Index, Target};
-use tensorkiln_lanes::blocks::Format;
-use tensorkiln_lanes::tile::Kind;
 
 use crate::fuse::expr::{Element, Id, Memory};
 use crate::fuse::index::unflatten;
+use crate::microkernel::blocks::Format;
+use crate::microkernel::tile::Kind;
 use crate::sizes::Sizes;
 
 /// Variables that lowering makes are numbered from here, above any that fusion made.
@@ -68,10 +68,6 @@ pub struct Context {
     pub decided: Vec<(Dim, bool)>,
     /// Broadcast factors that this version of a loop knows to be 1.
     pub ones: Vec<Atom>,
-    /// Expressions that an earlier pass over this strip has stored.
-    pub stored: FxHashMap<Id, Element>,
-    /// Whether no point of the nest reads what another one writes.
-    pub independent: bool,
 }
 
 /// A micro-kernel that is generated as kernel IR, once for a module.
@@ -89,25 +85,17 @@ pub enum Routine {
 }
 
 impl Routine {
-    fn wide_name(self) -> String {
+    fn name(self) -> String {
         match self {
-            Self::Tile { kind, width, .. } => kind.routine(width),
+            Self::Tile { kind, width, dense: true } => kind.routine(width),
+            Self::Tile { kind, width, dense: false } => kind.routine(width) + "_strided",
             Self::Blocks(format) => format.routine(),
-            Self::Depthwise(members) => tensorkiln_lanes::depthwise::routine(members),
+            Self::Depthwise(members) => crate::microkernel::depthwise::routine(members),
         }
     }
 
-    fn inline_name(self) -> String {
-        let strided = matches!(self, Self::Tile { dense: false, .. });
-        format!(
-            "{}{}",
-            self.wide_name().trim_start_matches("tk_"),
-            if strided { "_strided" } else { "" }
-        )
-    }
-
     pub fn generate(self, target: &Target) -> Function {
-        let name = self.inline_name();
+        let name = self.name();
         match self {
             Self::Tile { kind, width, dense } => {
                 super::tile::generate(&name, target, kind, width, dense)
@@ -290,13 +278,8 @@ impl<'a> Emitter<'a> {
         for &(offset, value) in fields {
             self.b.store(Access::at(arguments, offset as i32), value);
         }
-        let callee = if self.target.wide_routines {
-            Callee::External(routine.wide_name())
-        } else {
-            self.routines.push(routine);
-            Callee::Local(routine.inline_name())
-        };
-        self.b.call_void(callee, &[arguments]);
+        self.routines.push(routine);
+        self.b.call_void(Callee::Local(routine.name()), &[arguments]);
     }
 }
 

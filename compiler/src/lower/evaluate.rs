@@ -25,10 +25,7 @@ impl Emitter<'_> {
         if let Some(&known) = self.context.values.get(&id) {
             return known;
         }
-        let value = match self.context.stored.get(&id).cloned() {
-            Some(element) => self.load(&element, false),
-            None => self.compute(stage, id),
-        };
+        let value = self.compute(stage, id);
         self.context.values.insert(id, value);
         value
     }
@@ -255,13 +252,6 @@ impl Emitter<'_> {
         let Some((range, inner)) = ranges.split_first() else {
             return self.accumulate(stage, body, accumulator);
         };
-        if let ([row], None) = (inner, accumulator)
-            && vectorized
-            && self.context.independent
-            && self.rows_in_strips(stage, body, [range, row])
-        {
-            return None;
-        }
         let sweeps = vectorized && inner.is_empty();
         let run = |e: &mut Self, range: &Range, accumulator: Accumulator| match sweeps {
             true => e.sweep(stage, body, range, accumulator),

@@ -8,13 +8,11 @@ mod cost;
 mod depthwise;
 mod emitter;
 mod evaluate;
-mod lanes;
 mod loops;
 mod prefetch;
 mod product;
 mod row_block;
 mod sort;
-mod strips;
 mod sweep;
 mod tile;
 mod transpose;
@@ -53,7 +51,7 @@ pub struct Blueprint {
 /// A kernel's function, and what a call of it must know.
 pub struct Lowered {
     pub function: Function,
-    /// The inline micro-kernels that it calls.
+    /// The micro-kernels that it calls.
     pub routines: Vec<Routine>,
     pub sizes: Vec<Symbol>,
     pub tasks: Dim,

@@ -3,11 +3,11 @@
 use tensorkiln_ir::Dim;
 use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::kernel::Var;
-use tensorkiln_lanes::tile::{Kind, MAX_ROWS};
 
 use super::emitter::{Emitter, Range};
 use crate::fuse::expr::{Element, Memory};
 use crate::fuse::kernel::Product;
+use crate::microkernel::tile::{Kind, MAX_ROWS};
 
 /// The fields of these names in a tile's arguments.
 pub struct Prefetch {

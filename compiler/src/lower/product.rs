@@ -8,13 +8,13 @@
 
 use tensorkiln_ir::kernel::{Access, Callee, CompareOp, Type, Var};
 use tensorkiln_ir::{DType, Dim};
-use tensorkiln_lanes::tile::{Arguments, Kind, MAX_ROWS};
 
 use super::emitter::{Emitter, Range, Routine, fields};
 use super::sweep::is_multiple;
 use crate::fuse::expr::{Element, Expr, Memory, Stage};
 use crate::fuse::index::{estimate, flatten, runs, separate};
 use crate::fuse::kernel::Product;
+use crate::microkernel::tile::{Arguments, Kind, MAX_ROWS};
 
 /// A task has a tile's rows for each so many bytes of level 2 cache, where its part of A and its
 /// sums then stay. Each word of B that is fetched serves all of those rows.
@@ -312,10 +312,7 @@ impl Emitter<'_> {
             .filter(|element| element.memory == Memory::Block)
             .for_each(|element| element.offset = offset.clone());
         self.memories.insert(Memory::Block, sums);
-        self.scoped(|e| {
-            e.context.independent = true;
-            e.nest(&stage, ranges);
-        });
+        self.scoped(|e| e.nest(&stage, ranges));
     }
 }
 

@@ -6,13 +6,13 @@
 use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::kernel::Var;
 use tensorkiln_ir::{DType, Dim};
-use tensorkiln_lanes::tile::MAX_ROWS;
 
 use super::emitter::{Emitter, Range};
 use super::product::{GROUP_COLUMNS, even_blocks, plain_output};
 use crate::fuse::expr::Memory;
 use crate::fuse::index::estimate;
 use crate::fuse::kernel::{Loops, Product};
+use crate::microkernel::tile::MAX_ROWS;
 
 /// The most rows that pass through at once.
 const BLOCK_ROWS: usize = 8 * MAX_ROWS;

@@ -148,21 +148,21 @@ impl Emitter<'_> {
                     .enumerate()
                     .map(|(k, b)| (b.test.clone(), (k < piece) == b.holds_above));
                 e.context.decided.extend(outcomes);
-                e.in_strips(stage, body, &part, accumulator)
+                e.in_vectors(stage, body, &part, accumulator)
             });
         }
         accumulator
     }
 
     /// Evaluates `body` over `range` with whole vectors and a tail.
-    pub fn in_vectors(
+    fn in_vectors(
         &mut self,
         stage: &Stage,
         body: Id,
         range: &Range,
         accumulator: Accumulator,
     ) -> Accumulator {
-        let width = widest(self.target, stage, &[body], range, &self.context);
+        let width = widest(self.target, stage, body, range, &self.context);
         let dtype = stage.dtype(body);
         let start = accumulator
             .map(|(reduction, _)| (reduction, literal(&mut self.b, reduction.identity(dtype), 1)));

@@ -1,12 +1,11 @@
-//! The batch-reduce tile as kernel IR. `tensorkiln_lanes::tile` describes its arguments.
+//! The batch-reduce tile as kernel IR. `microkernel::tile` describes its arguments.
 
 use tensorkiln_ir::Target;
 use tensorkiln_ir::kernel::{Access, BinaryOp, Builder, CompareOp, Function, Lane, Type, Var};
-use tensorkiln_lanes::Memory;
-use tensorkiln_lanes::tile::{Arguments, Kind, MAX_ROWS, next_rows, partial_sums};
 
 use super::emitter::load_fields;
-use super::lanes::{At, Inline};
+use crate::microkernel::Lanes;
+use crate::microkernel::tile::{Arguments, Kind, MAX_ROWS, next_rows, partial_sums};
 
 /// What all tiles of a call have in common.
 struct Tiles<'a> {
@@ -196,8 +195,8 @@ impl Tiles<'_> {
                 let panel = f.times(self.panel_stride, (column / vectors) as i64);
                 let address = f.add(panel, b);
                 let (read, size) = self.kind.panel_word();
-                let l = Inline::new(f, self.target, ty.lanes);
-                l.read(At(address).read(&l, read, column % vectors * ty.lanes * size), lane)
+                let l = Lanes::new(f, self.target, ty.lanes);
+                l.cast(l.read(read, address, column % vectors * ty.lanes * size), lane)
             };
             let weights: Vec<Var> = (0..columns).map(load).collect();
             for (row, &start) in starts.iter().enumerate() {
@@ -207,7 +206,7 @@ impl Tiles<'_> {
                 for (sum, &weight) in
                     state[2 + (first_set + row) * columns..].iter_mut().zip(&weights)
                 {
-                    *sum = self.kind.step(&Inline::new(f, self.target, ty.lanes), *sum, a, weight);
+                    *sum = self.kind.step(&Lanes::new(f, self.target, ty.lanes), *sum, a, weight);
                 }
             }
             (state[0], state[state.len() - 1]) =

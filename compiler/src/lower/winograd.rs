@@ -8,14 +8,13 @@
 
 use tensorkiln_ir::kernel::{Access, Callee, CompareOp, Lane, Type, Var};
 use tensorkiln_ir::{DType, Dim};
-use tensorkiln_lanes::Lanes;
-use tensorkiln_lanes::tile::{Arguments, Kind, MAX_ROWS};
 
 use super::emitter::{Emitter, Range, Routine, fields};
-use super::lanes::Inline;
 use super::product::even_blocks;
 use crate::fuse::index::{estimate, unflatten};
 use crate::fuse::kernel::Stencil;
+use crate::microkernel::Lanes;
+use crate::microkernel::tile::{Arguments, Kind, MAX_ROWS};
 use crate::passes::Transforms;
 
 /// The most image tiles of a task.
@@ -275,7 +274,7 @@ impl Emitter<'_> {
             };
             let values: Vec<Var> = from.iter().map(load).collect();
             for (row, &base) in matrix.iter().zip(to) {
-                let sum = combine(&Inline::new(&mut e.b, e.target, width), row, &values);
+                let sum = combine(&Lanes::new(&mut e.b, e.target, width), row, &values);
                 let to = place(e, base);
                 e.b.store(to, sum);
             }
@@ -285,7 +284,7 @@ impl Emitter<'_> {
 }
 
 /// The sum of each coefficient times its value. Every row of a transform has a 1 to start from.
-fn combine<L: Lanes>(l: &L, coefficients: &[f32], values: &[L::Vector]) -> L::Vector {
+fn combine(l: &Lanes, coefficients: &[f32], values: &[Var]) -> Var {
     let first = coefficients.iter().position(|&coefficient| coefficient == 1.0).unwrap_or(0);
     let others = coefficients.iter().zip(values).enumerate().filter(|&(at, _)| at != first);
     others.fold(values[first], |sum, (_, (&coefficient, &value))| match coefficient {

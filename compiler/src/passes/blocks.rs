@@ -1,7 +1,7 @@
 //! Removes `Quantize` and `Dequantize`.
 //!
 //! A product of the two becomes the block tile, and its weights are repacked into panels of about
-//! their own size: `tensorkiln_lanes::blocks` has the layout. Anywhere else each is spelled out in
+//! their own size: `microkernel::blocks` has the layout. Anywhere else each is spelled out in
 //! primitives, which is how the rows that an embedding gathers are decoded.
 
 use std::borrow::Cow;
@@ -10,9 +10,9 @@ use rustc_hash::FxHashMap;
 use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
 use tensorkiln_ir::graph::{Binary, Reduction, Tiled, Unary};
 use tensorkiln_ir::{Cpu, DType, Dim, Encoding, Graph, Op, Result, Scalar, Value};
-use tensorkiln_lanes::blocks::{Format, PANELS, record};
 
 use super::rewriter::{Rewriter, has_node, rewrite};
+use crate::microkernel::blocks::{Format, PANELS, record};
 
 pub fn expand_blocks<'a>(graph: &'a Graph, cpu: &Cpu) -> Result<Cow<'a, Graph>> {
     if !has_node(graph, &|_, node| matches!(node.op, Op::Quantize | Op::Dequantize(_))) {

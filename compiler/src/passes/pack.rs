@@ -6,9 +6,9 @@
 use tensorkiln_ir::graph::{Binary, Reduction, Tiled};
 use tensorkiln_ir::kernel::Dot;
 use tensorkiln_ir::{Array, Cpu, DType, Dim, Graph, Isa, Op, Result, Value};
-use tensorkiln_lanes::tile::{Kind, SMALL_WEIGHT, has_only_halves, max_vectors};
 
 use super::rewriter::{Rewriter, rewrite};
+use crate::microkernel::tile::{Kind, SMALL_WEIGHT, has_only_halves, max_vectors};
 
 /// The columns of one panel, for a product that has `columns` in all.
 pub fn panel_width(cpu: &Cpu, columns: &Dim) -> usize {

@@ -25,9 +25,8 @@ use super::interface::{EMBEDDED_PARAMS, PROGRAM_HASH};
 /// is for the params file.
 pub fn load(path: &Path, access: Access, settings: Settings) -> Result<Executable> {
     let in_object = |error: Error| error.at(path.display());
-    let resolve = |name: &str| resolve_external(Isa::Sse2, name);
-    let code =
-        LoadedObjects::load(&[&Bytes::load(path, Access::Read)?], &resolve).map_err(in_object)?;
+    let code = LoadedObjects::load(&[&Bytes::load(path, Access::Read)?], &resolve_external)
+        .map_err(in_object)?;
     let hash = code.contents(PROGRAM_HASH);
     let hash = hash
         .ok_or_else(|| in_object(Error::new("it is stripped, or tensorkiln did not build it")))?;

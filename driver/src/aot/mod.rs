@@ -66,11 +66,10 @@ pub fn build(graph: &Graph, request: &Request) -> Result<Artifacts> {
         identifier,
         "the name {name:?} must be a letter, and then letters, digits or underscores"
     );
-    let backend =
-        if request.backend == Backend::Cranelift { request.backend } else { Backend::Llvm };
+    let backend = if request.backend == Backend::Tiered { Backend::Llvm } else { request.backend };
     let options =
         tensorkiln_compiler::Options { strict, output_queries: true, ..Default::default() };
-    let target = backend.target(machine.cpu, false)?;
+    let target = backend.target(machine.cpu)?;
     let threads = pool::default_threads();
     let mut program = lower_on(threads, graph, &target, &options)?;
 
@@ -101,10 +100,11 @@ pub fn object(
     stubs: &[(String, Vec<u8>)],
     exported: &dyn Fn(&str) -> bool,
 ) -> Result<Vec<u8>> {
-    if backend != Backend::Cranelift {
+    if let Backend::Llvm | Backend::Tiered = backend {
         return llvm::Unit::for_object(module, isa, triple)?.object(stubs, exported);
     }
-    let unit = cranelift::Unit::for_object(module, isa, triple)?;
+    let unit =
+        cranelift::Unit::for_object(module, isa, triple)?.narrow(backend == Backend::Cranelift128);
     let compiled = compile_functions(&unit, module, Vec::new(), pool::default_threads())?;
     unit.object(&compiled, stubs, exported)
 }

@@ -49,19 +49,18 @@ fn product(depth: usize, left: Option<Op>, weights: Array, right: Option<Op>) ->
     graph
 }
 
-/// Each back end and the wide routines on this processor. Then the layouts and the kernels of other
+/// Each back end on this processor. Then the layouts and the kernels of other
 /// processors, which kernel IR lets this one run.
 fn every_way(graph: &Graph) -> Vec<(String, Executable)> {
     let (host, settings) =
         (host_cpu(None).unwrap(), Settings { fenced: true, ..Settings::default() });
     let own = backends().into_iter().map(|backend| match backend {
-        Backend::Llvm => (backend, Target::full(host)),
-        _ => (backend, Target::narrow(host, false)),
+        Backend::Cranelift128 => (backend, Target::narrow(host)),
+        _ => (backend, Target::full(host)),
     });
-    let others = [Isa::Sse2, Isa::Avx512Vnni, Isa::NeonDot]
-        .map(|isa| Target::narrow(Cpu::typical(isa), false));
     let others =
-        others.into_iter().filter(|_| host.isa.has_fma()).chain([Target::narrow(host, true)]);
+        [Isa::Sse2, Isa::Avx512Vnni, Isa::NeonDot].map(|isa| Target::full(Cpu::typical(isa)));
+    let others = others.into_iter().filter(|_| host.isa.has_fma());
     let build = |(backend, target): (Backend, Target)| {
         let fenced = tensorkiln_compiler::Options { fenced: true, ..Default::default() };
         let program = tensorkiln_compiler::compile(graph, &target, &fenced).unwrap();
@@ -126,7 +125,7 @@ fn block_products_agree_with_the_interpreter() {
 #[test]
 fn packed_weights_keep_their_size() {
     let padded = COLUMNS
-        .next_multiple_of(tensorkiln_lanes::blocks::PANELS * host_cpu(None).unwrap().isa.lanes());
+        .next_multiple_of(tensorkiln_compiler::BLOCK_PANELS * host_cpu(None).unwrap().isa.lanes());
     for encoding in Encoding::ALL {
         let graph = block_product(encoding);
         assert_eq!(lower(&graph, &Options::default()).unwrap().calls().len(), 2);

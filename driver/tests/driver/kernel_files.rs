@@ -196,6 +196,9 @@ fn check(name: &str) {
         Some(_) => *isa != Isa::Sse2,
         None => true,
     };
+    // An emulated processor is slow, so it runs only the instructions that it is there for.
+    let is_emulated = std::env::var_os("TENSORKILN_TEST_WIDEST").is_some();
+    let able = |isa: &Isa| able(isa) && (!is_emulated || isa.lanes() == 16);
     let mut failures = Vec::new();
     for (isa, backend) in Isa::ALL
         .into_iter()

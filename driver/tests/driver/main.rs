@@ -17,7 +17,7 @@ use tensorkiln_driver::Backend;
 
 /// The back ends of this build.
 fn backends() -> Vec<Backend> {
-    let all = [Backend::Cranelift, Backend::Llvm];
+    let all = [Backend::Cranelift, Backend::Cranelift128, Backend::Llvm];
     all.into_iter().filter(|backend| backend.check_available().is_ok()).collect()
 }
 

@@ -370,41 +370,16 @@ impl Builder {
 }
 
 fn drop_unused(block: &mut Block, used: &mut EntitySet<Var>) {
-    let keep = |used: &mut EntitySet<Var>, vars: &[Var]| {
-        for &var in vars {
-            used.insert(var);
-        }
-    };
-    keep(used, &block.yields);
+    block.yields.iter().for_each(|&var| _ = used.insert(var));
     block.statements.reverse();
     block.statements.retain_mut(|statement| {
         match statement {
             Statement::Let(var, _) if !used.contains(*var) => return false,
-            Statement::Let(_, inst) => inst.for_each_operand(|operand| keep(used, &[operand])),
-            Statement::Store(access, value) => {
-                keep(used, &[access.address, *value, access.count.unwrap_or(*value)]);
-            }
-            Statement::Prefetch(var) | Statement::Fail(var) => keep(used, &[*var]),
-            Statement::Call { callee, arguments, .. } => {
-                keep(used, arguments);
-                if let Callee::Indirect(address) = callee {
-                    keep(used, &[*address]);
-                }
-            }
-            Statement::For { start, end, carried, body, .. } => {
-                drop_unused(body, used);
-                carried.iter().for_each(|carried| keep(used, &[carried.initial]));
-                keep(used, &[*start, *end]);
-            }
-            Statement::While { carried, body } => {
-                drop_unused(body, used);
-                carried.iter().for_each(|carried| keep(used, &[carried.initial]));
-            }
-            Statement::If { condition, arms, .. } => {
-                arms.iter_mut().for_each(|arm| drop_unused(arm, used));
-                keep(used, &[*condition]);
-            }
+            Statement::For { body, .. } | Statement::While { body, .. } => drop_unused(body, used),
+            Statement::If { arms, .. } => arms.iter_mut().for_each(|arm| drop_unused(arm, used)),
+            _ => {}
         }
+        statement.for_each_operand(|operand| _ = used.insert(operand));
         true
     });
     block.statements.reverse();

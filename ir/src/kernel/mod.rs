@@ -83,7 +83,7 @@ impl Type {
 pub enum Callee {
     /// A function of the same module.
     Local(String),
-    /// `memcpy`, `memset`, a function of libm, or in process a wide routine.
+    /// `memcpy`, `memset`, or a function of libm.
     External(String),
     /// The function at this address.
     Indirect(Var),

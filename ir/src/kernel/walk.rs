@@ -1,6 +1,6 @@
 //! What the printer, the interpreter and both back ends ask of statements.
 
-use super::{Block, Callee, Function, Lane, Memory, Module, Statement, Type};
+use super::{Block, Callee, Function, Lane, Memory, Module, Statement, Type, Var};
 
 impl Memory {
     /// The bytes that one lane takes in memory.
@@ -27,6 +27,27 @@ impl Statement {
             _ => &[],
         }
     }
+
+    /// Calls `visit` on each value that it reads itself, leaving out what its blocks do.
+    pub fn for_each_operand(&self, mut visit: impl FnMut(Var)) {
+        match self {
+            Self::Let(_, inst) => inst.for_each_operand(visit),
+            Self::Store(access, value) => {
+                [access.address, *value].into_iter().chain(access.count).for_each(visit);
+            }
+            Self::Prefetch(var) | Self::Fail(var) | Self::If { condition: var, .. } => visit(*var),
+            Self::Call { callee, arguments, .. } => {
+                arguments.iter().copied().for_each(&mut visit);
+                if let Callee::Indirect(address) = callee {
+                    visit(*address);
+                }
+            }
+            Self::For { start, end, carried, .. } => {
+                carried.iter().map(|carried| carried.initial).chain([*start, *end]).for_each(visit);
+            }
+            Self::While { carried, .. } => carried.iter().map(|it| it.initial).for_each(visit),
+        }
+    }
 }
 
 impl Block {
@@ -36,6 +57,16 @@ impl Block {
             visit(statement);
             statement.blocks().iter().for_each(|block| block.walk(visit));
         }
+    }
+
+    /// Whether anything in it, at any depth, reads `var`.
+    pub fn reads(&self, var: Var) -> bool {
+        let reads = |statement: &Statement| {
+            let mut found = false;
+            statement.for_each_operand(|operand| found |= operand == var);
+            found || statement.blocks().iter().any(|block| block.reads(var))
+        };
+        self.yields.contains(&var) || self.statements.iter().any(reads)
     }
 
     /// Whether running it always ends in a [`Statement::Fail`] of its own.

@@ -14,6 +14,8 @@ use crate::terminal::tell;
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum BackendName {
     Cranelift,
+    #[value(name = "cranelift-128")]
+    Cranelift128,
     Llvm,
 }
 
@@ -80,8 +82,11 @@ impl Flags {
 
     /// How to compile. Sizes and constants are not here, since they are bound when loading.
     pub fn options(&self) -> Options {
-        let backend =
-            if self.backend == BackendName::Llvm { Backend::Llvm } else { Backend::Cranelift };
+        let backend = match self.backend {
+            BackendName::Cranelift => Backend::Cranelift,
+            BackendName::Cranelift128 => Backend::Cranelift128,
+            BackendName::Llvm => Backend::Llvm,
+        };
         let mut options = Options::new().backend(backend).strict(self.strict);
         if let Some(threads) = self.threads {
             options = options.threads(threads.get());

@@ -54,13 +54,16 @@ fn widest_only() -> bool {
 fn options(dice: &mut Dice) -> Options {
     let isas: Vec<Isa> = Isa::ALL.into_iter().filter(|&isa| host_supports(isa)).collect();
     // LLVM takes eight times as long, and most of what can go wrong comes before either.
-    let backend = if dice.one_in(4) { Backend::Llvm } else { Backend::Cranelift };
+    let backend = match dice.below(8) {
+        0 | 1 => Backend::Llvm,
+        2 => Backend::Cranelift128,
+        _ => Backend::Cranelift,
+    };
     let isa = dice.pick(&isas);
     let mut options = Options {
         backend: if backend.check_available().is_ok() { backend } else { Backend::Cranelift },
         max_isa: (dice.one_in(2) && !widest_only()).then_some(isa),
         strict: dice.one_in(2),
-        wide_routines: dice.one_in(2) || widest_only(),
         ..Options::default()
     };
     // Without fences, temporaries share the arena, whose plan is under test too.
@@ -75,7 +78,7 @@ fn target(dice: &mut Dice, options: &Options) -> Target {
         return own;
     }
     let cpu = Cpu { clustered: dice.one_in(2), ..Cpu::typical(dice.pick(&Isa::ALL)) };
-    if dice.one_in(2) { Target::full(cpu) } else { Target::narrow(cpu, false) }
+    if dice.one_in(2) { Target::full(cpu) } else { Target::narrow(cpu) }
 }
 
 fn compile(Case { graph, options, target, .. }: &Case) -> Result<Executable> {
@@ -216,10 +219,10 @@ fn save_and_load(graph: &Graph, name: u64) -> tensorkiln::Result<()> {
 
 fn describe(Case { graph, inputs, options, target, .. }: &Case) -> String {
     let shapes: Vec<_> = inputs.iter().map(Array::shape).collect();
-    let Options { backend, max_isa, strict, wide_routines, settings, .. } = options;
+    let Options { backend, max_isa, strict, settings, .. } = options;
     let (threads, fenced, states) = (settings.threads, settings.fenced, &graph.states);
     format!(
-        "{backend:?} {max_isa:?} strict {strict} wide {wide_routines} threads {threads} fenced {fenced}\n{target:?}\n{shapes:?} {states:?}\n{graph}"
+        "{backend:?} {max_isa:?} strict {strict} threads {threads} fenced {fenced}\n{target:?}\n{shapes:?} {states:?}\n{graph}"
     )
 }
 

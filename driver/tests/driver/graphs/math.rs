@@ -1,9 +1,9 @@
 //! Each math function against its documented bound, measured from the `f64` result.
 
 use tensorkiln_driver::compile;
+use tensorkiln_ir::graph::Unary::*;
 use tensorkiln_ir::graph::interpret;
 use tensorkiln_ir::{Array, DType};
-use tensorkiln_lanes::math::Math;
 
 use super::{build, configurations};
 
@@ -33,12 +33,16 @@ fn ulps(got: f32, exact: f64) -> f64 {
 #[test]
 fn each_function_keeps_its_bound() {
     let arguments = arguments();
-    for math in Math::ALL {
+    let bounds: [(f64, &[_]); 3] =
+        [(2.0, &[Exp, Log]), (3.0, &[Expm1, Log1p, Sin, Cos]), (4.0, &[Tanh, Sigmoid, Erf])];
+    for (bound, math) in
+        bounds.into_iter().flat_map(|(bound, all)| all.iter().map(move |&it| (bound, it)))
+    {
         let graph = |dtype: DType| {
             build(false, &|c| {
                 let x = c.given(Array::vector(arguments.clone()), 0)?;
                 let x = c.b.cast(x, dtype)?;
-                Ok(vec![c.b.unary(math.primitive(), x)?])
+                Ok(vec![c.b.unary(math, x)?])
             })
         };
         let ((single, inputs), (double, _)) = (graph(DType::F32), graph(DType::F64));
@@ -48,10 +52,7 @@ fn each_function_keeps_its_bound() {
                 compile(&single, &options).unwrap().call(&inputs).unwrap()[0].to_vec().unwrap();
             let errors = got.iter().zip(&exact).map(|(&got, &exact)| ulps(got, exact));
             let (error, at) = errors.zip(&arguments).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
-            assert!(
-                error <= math.max_ulps(),
-                "{math:?}({at:e}) is {error} ULPs off with {options:?}"
-            );
+            assert!(error <= bound, "{math:?}({at:e}) is {error} ULPs off with {options:?}");
         }
     }
 }

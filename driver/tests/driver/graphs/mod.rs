@@ -24,12 +24,14 @@ pub fn configurations() -> Vec<Options> {
         fenced: fenced && crate::fences(),
         ..Settings::default()
     };
-    let mut all =
-        vec![Options { wide_routines: true, settings: on(2, false), ..Options::default() }];
+    let mut all = vec![Options { settings: on(2, false), ..Options::default() }];
+    if host_supports(Isa::Avx2) {
+        all.push(Options { settings: on(1, true), ..Options::default() });
+    }
     let oldest = [Isa::Sse2, Isa::Neon].into_iter().find(|&isa| host_supports(isa));
     all.push(Options { max_isa: oldest, settings: on(1, true), ..Options::default() });
     if host_supports(Isa::Avx512) {
-        all.push(Options { max_isa: Some(Isa::Avx2), wide_routines: true, ..Options::default() });
+        all.push(Options { max_isa: Some(Isa::Avx2), ..Options::default() });
     }
     if cfg!(feature = "llvm") {
         all.push(Options { backend: Backend::Llvm, settings: on(2, true), ..Options::default() });
@@ -137,7 +139,7 @@ pub fn check_for_other_processors(body: impl Fn(&mut Case) -> Result<Vec<Value>>
     let (graph, inputs) = build(false, &body);
     let want = interpret(&graph, &inputs).unwrap();
     let [wide, arm] = [Isa::Avx512Vnni, Isa::NeonDot].map(Cpu::typical);
-    for target in [Target::full(wide), Target::narrow(wide, false), Target::full(arm)] {
+    for target in [Target::full(wide), Target::narrow(wide), Target::full(arm)] {
         let program = tensorkiln_compiler::compile(&graph, &target, &Default::default()).unwrap();
         let got = load(program, &Options::default()).unwrap().call(&inputs).unwrap();
         assert_close(&got, &want, &format!("{target:?}\n{graph}"));

@@ -1,0 +1,137 @@
+//! Arithmetic on vectors of 32-bit lanes, in a form that nests like a formula.
+
+use std::cell::RefCell;
+
+use tensorkiln_ir::Target;
+use tensorkiln_ir::kernel::{
+    Access, BinaryOp, Builder, CompareOp, Conversion, Dot, Inst, Lane, Memory, Var,
+};
+
+/// What is read from memory into the lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    /// A word for each lane.
+    Words,
+    /// One word for all lanes.
+    Broadcast,
+    /// An `f16` for each lane, as an `f32`.
+    F16,
+    /// A `bf16` for each lane, as an `f32`.
+    BF16,
+    /// A `u8` for each lane, as an integer.
+    U8,
+    /// An `i8` for each lane, as an integer.
+    I8,
+}
+
+/// Emits kernel IR. Each method takes the bits as it needs them, as floats or integers, and means
+/// what the instruction of its name means.
+pub struct Lanes<'a> {
+    b: RefCell<&'a mut Builder>,
+    lanes: usize,
+    fma: bool,
+}
+
+macro_rules! binary_methods {
+    ($($name:ident: $op:ident $lane:ident),*) => {$(
+        pub fn $name(&self, a: Var, b: Var) -> Var {
+            let (a, b) = (self.cast(a, Lane::$lane), self.cast(b, Lane::$lane));
+            self.b.borrow_mut().binary(BinaryOp::$op, a, b)
+        }
+    )*};
+}
+
+impl<'a> Lanes<'a> {
+    pub fn new(b: &'a mut Builder, target: &Target, lanes: usize) -> Self {
+        Self { b: RefCell::new(b), lanes, fma: target.cpu.isa.has_fma() }
+    }
+
+    /// The same bits as `lane`s.
+    pub fn cast(&self, a: Var, lane: Lane) -> Var {
+        self.b.borrow_mut().convert(Conversion::Bits, a, lane)
+    }
+
+    /// Reads at `offset` bytes from `address`.
+    pub fn read(&self, read: Read, address: Var, offset: usize) -> Var {
+        let (mut b, access) = (self.b.borrow_mut(), Access::at(address, offset as i32));
+        let memory = match read {
+            Read::Words => return b.load(Lane::F32.by(self.lanes), access),
+            Read::Broadcast => {
+                let word = b.load(Lane::F32.by(1), access);
+                return b.splat(word, self.lanes);
+            }
+            Read::F16 | Read::BF16 => Memory::U16,
+            Read::U8 => Memory::U8,
+            Read::I8 => Memory::I8,
+        };
+        let bits = b.load(Lane::I32.by(self.lanes), Access { memory, ..access });
+        match read {
+            Read::F16 => b.convert(Conversion::Half, bits, Lane::F32),
+            Read::BF16 => b.immediate(BinaryOp::Shl, bits, 16),
+            _ => bits,
+        }
+    }
+
+    binary_methods!(add: Add F32, sub: Sub F32, mul: Mul F32, div: Div F32, min: Min F32, max: Max F32);
+    binary_methods!(and: And F32, or: Or F32, add_integers: Add I32, sub_integers: Sub I32);
+
+    pub fn float(&self, value: f32) -> Var {
+        self.bits(value.to_bits())
+    }
+
+    pub fn bits(&self, bits: u32) -> Var {
+        self.b.borrow_mut().constant(Lane::F32.by(self.lanes), bits.into())
+    }
+
+    /// `a * b + c`, rounded once where the processor can.
+    pub fn mul_add(&self, a: Var, b: Var, c: Var) -> Var {
+        if !self.fma {
+            return self.add(self.mul(a, b), c);
+        }
+        let [a, b, c] = [a, b, c].map(|operand| self.cast(operand, Lane::F32));
+        self.b.borrow_mut().pure(Inst::Fma(a, b, c), Lane::F32.by(self.lanes))
+    }
+
+    fn compare(&self, op: CompareOp, a: Var, b: Var) -> Var {
+        let (a, b) = (self.cast(a, Lane::F32), self.cast(b, Lane::F32));
+        self.b.borrow_mut().compare(op, a, b)
+    }
+
+    pub fn less(&self, a: Var, b: Var) -> Var {
+        self.compare(CompareOp::Lt, a, b)
+    }
+
+    pub fn equal(&self, a: Var, b: Var) -> Var {
+        self.compare(CompareOp::Eq, a, b)
+    }
+
+    pub fn select(&self, mask: Var, yes: Var, no: Var) -> Var {
+        let (yes, no) = (self.cast(yes, Lane::F32), self.cast(no, Lane::F32));
+        self.b.borrow_mut().select(mask, yes, no)
+    }
+
+    fn shift(&self, op: BinaryOp, a: Var, count: u32) -> Var {
+        let a = self.cast(a, Lane::I32);
+        self.b.borrow_mut().immediate(op, a, count.into())
+    }
+
+    pub fn shift_left(&self, a: Var, count: u32) -> Var {
+        self.shift(BinaryOp::Shl, a, count)
+    }
+
+    /// Fills with the sign.
+    pub fn shift_right(&self, a: Var, count: u32) -> Var {
+        self.shift(BinaryOp::Shr, a, count)
+    }
+
+    /// The float nearest to a signed integer.
+    pub fn to_float(&self, a: Var) -> Var {
+        let a = self.cast(a, Lane::I32);
+        self.b.borrow_mut().convert(Conversion::Signed, a, Lane::F32)
+    }
+
+    pub fn dot(&self, dot: Dot, sum: Var, a: Var, b: Var) -> Var {
+        let [sum, a, b] = [sum, a, b].map(|operand| self.cast(operand, Lane::I32));
+        self.b.borrow_mut().pure(Inst::Dot(dot, sum, a, b), Lane::I32.by(self.lanes))
+    }
+}
