@@ -12,7 +12,7 @@ use crate::opcode::Condition;
 use crate::program::Program;
 use crate::{Relocation, Symbol};
 
-const LOOP_ALIGNMENT: usize = 32;
+const LOOP_ALIGNMENT: usize = 16;
 
 /// The instructions that do nothing in 1 to 8 bytes, as the processors' makers recommend them.
 const NOPS: [&[u8]; 8] = [

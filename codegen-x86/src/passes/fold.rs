@@ -66,12 +66,12 @@ pub fn fold_loads(program: &mut Program, machine: Machine) {
             }
             let repeats =
                 matches!(inst.opcode(), Some(Opcode::Vbroadcastss | Opcode::Vpbroadcastq));
+            let only_loads =
+                inst.memory.is_some() && inst.mask.is_none() && (repeats || inst.has(COPIES));
             match inst.result {
                 _ if inst.is_barrier() => run += 1,
-                Some(result) if uses[result.vreg()] == 1 && inst.mask.is_none() => {
-                    if inst.memory.is_some() && (repeats || inst.has(COPIES)) {
-                        loads[result.vreg()] = (at, run);
-                    }
+                Some(result) if only_loads && uses[result.vreg()] == 1 => {
+                    loads[result.vreg()] = (at, run)
                 }
                 _ => {}
             }

@@ -248,6 +248,17 @@ impl Selector<'_> {
         let ty = self.ty(value);
         if ty.lanes == 1 {
             let address = self.address(access.address, access.offset);
+            // One lane goes straight from its vector, so that no register need hold it.
+            if let Some(&kernel::Inst::Extract(vector, lane)) = self.definitions[value]
+                && (access.memory, ty.lane.bits()) == (Memory::Whole, 32)
+                && lane % 4 > 0
+            {
+                let (lane, lanes) = (usize::from(lane), self.part(self.ty(vector)).lanes);
+                let piece = self.piece(self.values[vector][lane / lanes], lane % lanes / 4 * 4, 4);
+                return self.push(
+                    Inst::plain(VpextrdStore, 16, &[piece]).at(address).with(lane as i32 % 4),
+                );
+            }
             return self.store_scalar(ty.lane, access.memory, address, self.scalar(value));
         }
         for (span, part) in self.spans(access, ty).iter().zip(self.parts(value)) {

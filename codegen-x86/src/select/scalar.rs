@@ -106,8 +106,16 @@ impl Selector<'_> {
         if divisor.is_power_of_two() {
             return self.op_with(ShrImm, width, &[a], shift);
         }
-        // Granlund and Montgomery's multiplier has one bit more than the type. The halved
-        // difference adds that bit's share without overflow.
+        // After Granlund and Montgomery. A reciprocal rounded up is exact if it errs this little.
+        let scale = 1_u128 << (bits + shift as u32 - 1);
+        let reciprocal = scale.div_ceil(divisor);
+        if reciprocal * divisor - scale <= 1 << (shift - 1) {
+            let reciprocal = self.integer(reciprocal as i64);
+            let high = self.emit(Inst::new(Op::MultiplyHigh, width, &[a, reciprocal]));
+            return self.op_with(ShrImm, width, &[high], shift - 1);
+        }
+        // Otherwise it needs one bit more than the type has. The halved difference adds that bit's
+        // share without overflow.
         let multiplier = self.integer(((((1 << shift) - divisor) << bits) / divisor + 1) as i64);
         let high = self.emit(Inst::new(Op::MultiplyHigh, width, &[multiplier, a]));
         let difference = self.op(Sub, width, &[a, high]);

@@ -4,7 +4,7 @@ use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Inst, Lane, Type, UnaryOp, Var}
 
 use super::{Selector, is_long, width_of};
 use crate::opcode::Opcode::{self, *};
-use crate::program::{MASK, Reg, Regs};
+use crate::program::{Constant, MASK, Reg, Regs};
 
 /// The form for `part`, of those for vectors of `f32` and of `f64`, and for one of each.
 pub fn float_form(part: Type, forms: [Opcode; 4]) -> Opcode {
@@ -157,7 +157,10 @@ impl Selector<'_> {
             let upper = self.op_with(VpsrlqImm, width, &[upper], 32);
             self.op(Vpmuludq, width, &[upper, lower])
         });
-        let crossed = self.op(Vpaddq, width, &[first, second]);
+        let crossed = match self.program.constant(b) {
+            Some(&Constant::Repeated { bits: ..=0xffff_ffff, .. }) => first,
+            _ => self.op(Vpaddq, width, &[first, second]),
+        };
         let high = self.op_with(VpsllqImm, width, &[crossed], 32);
         let low = self.op(Vpmuludq, width, &[a, b]);
         self.op(Vpaddq, width, &[low, high])

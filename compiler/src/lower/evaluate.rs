@@ -94,7 +94,7 @@ impl Emitter<'_> {
         self.b.when(outside, |b| {
             let host = b.load(Type::I64, host);
             crate::evidence::leave_if_asked(b, host, Finding::Index, [given, extent]);
-            b.fail_if(outside, status);
+            b.fail(status);
         });
         // Pinned, so that no load through it can move above the check.
         let checked = self.b.pinned(Inst::Binary(BinaryOp::Add, position, zero), Type::I64);

@@ -276,9 +276,14 @@ impl Builder {
         self.push(Statement::Call { result: None, callee, arguments: arguments.to_vec() });
     }
 
+    /// Returns `status` from the function. Back ends take the block for one that rarely runs.
+    pub fn fail(&mut self, status: Var) {
+        self.push(Statement::Fail(status));
+    }
+
     /// Returns `status` from the function if `condition` holds.
     pub fn fail_if(&mut self, condition: Var, status: Var) {
-        self.when(condition, |builder| builder.push(Statement::Fail(status)));
+        self.when(condition, |builder| builder.fail(status));
     }
 
     fn close(&mut self, yields: Vec<Var>) -> Block {

@@ -1,5 +1,7 @@
 //! Register allocation, by `regalloc2`: the program as that crate sees it, and its answer.
 
+mod spills;
+
 use regalloc2::checker::Checker;
 use regalloc2::{
     Algorithm, Block, InstRange, MachineEnv, Operand, Output, PReg, PRegSet, RegClass,
@@ -211,8 +213,9 @@ pub fn allocate(program: &Program, machine: Machine, checked: bool) -> Result<Ou
     let view = View::new(program, machine);
     let options =
         RegallocOptions { verbose_log: false, validate_ssa: checked, algorithm: Algorithm::Ion };
-    let output =
+    let mut output =
         regalloc2::run(&view, &environment, &options).map_err(|error| error.to_string())?;
+    spills::drop_redundant(&view, &mut output);
     if checked {
         let mut checker = Checker::new(&view, &environment);
         checker.prepare(&output);
