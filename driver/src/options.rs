@@ -35,7 +35,7 @@ impl Backend {
 }
 
 /// How to compile for this processor, and how calls then run.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Options {
     /// The back end.
     pub backend: Backend,
@@ -49,19 +49,6 @@ pub struct Options {
     pub cache: Option<Cache>,
     /// Threads, denormals, fences and limits. Compiling uses as many threads as a call.
     pub settings: Settings,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            backend: Backend::default(),
-            max_isa: None,
-            strict: false,
-            profile: false,
-            cache: None,
-            settings: Settings::default(),
-        }
-    }
 }
 
 impl Options {
