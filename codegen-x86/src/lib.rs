@@ -105,6 +105,7 @@ fn run(
     passes::drop_dead(&mut program);
     passes::fold_loads(&mut program, machine);
     passes::schedule(&mut program, machine);
+    passes::copy_invariants(&mut program);
     // After scheduling, which decides how many registers a loop has to spare.
     passes::place_constants(&mut program, machine);
     passes::choose_tied(&mut program);

@@ -97,7 +97,7 @@ fn add(a: &mut Assembler, opcode: Opcode, width: u8, seed: usize) -> String {
         && (name.starts_with("Vmovu")
             || name.starts_with("Vmovdqu")
             || name.starts_with("Vblendm"));
-    let mask = (may_mask && seed % 3 == 0).then_some(1 + (seed % 7) as u8);
+    let mask = (may_mask && seed.is_multiple_of(3)).then_some(1 + (seed % 7) as u8);
     let folds = (opcode.has(FOLDS) || opcode == Opcode::Kmovw) && seed % 2 == 1;
     let broadcast = folds && has_evex && seed % 4 == 3 && opcode.memory_bytes(width, true) > 0;
     let displacement = [64, -128, 4, 0x1fc0, 0x2000, -0x1234_5678][seed / 2 % 6];

@@ -135,6 +135,7 @@ impl Emitter<'_> {
         }
         let width = inst.width;
         match inst.op {
+            Op::Plain(Mov) if width == 8 && operands[0] == operands[1] => {}
             Op::Plain(Lea) => self.lea(width, operands[0], operands[1]),
             Op::Plain(opcode) => {
                 let extras = Extras {

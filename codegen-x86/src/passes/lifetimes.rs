@@ -9,8 +9,8 @@ use crate::program::{Inst, Program, Reg};
 pub type Counts = [usize; 3];
 
 pub struct Lifetimes {
-    /// For each register that is no constant, the last block that needs it.
-    last: Vec<Option<u32>>,
+    /// For each register that is no constant, the first and the last block that need it.
+    spans: Vec<Option<(Reg, usize, usize)>>,
     /// For each block, the values that outlive it.
     outliving: Vec<Counts>,
     /// For each register, the latest walk that has seen a use of it.
@@ -52,16 +52,15 @@ impl Lifetimes {
             *counts = [0, 1, 2].map(|class| counts[class].wrapping_add_signed(change[class]));
             Some(*counts)
         });
-        Self {
-            last: spans.iter().map(|span| span.map(|(.., last)| last as u32)).collect(),
-            outliving: outliving.collect(),
-            seen: vec![0; spans.len()],
-            walk: 0,
-        }
+        Self { outliving: outliving.collect(), seen: vec![0; spans.len()], spans, walk: 0 }
     }
 
     pub fn outlives(&self, reg: Reg, block: usize) -> bool {
-        self.last[reg.vreg()].is_some_and(|last| last as usize > block)
+        self.spans[reg.vreg()].is_some_and(|(.., last)| last > block)
+    }
+
+    pub fn starts_before(&self, reg: Reg, block: usize) -> bool {
+        self.spans[reg.vreg()].is_some_and(|(_, first, _)| first < block)
     }
 
     /// Starts a walk from the end of a block to its start.
@@ -91,7 +90,7 @@ impl Lifetimes {
                 live[result.class() as usize] -= 1;
             }
             inst.for_each_use(|reg| {
-                if self.last[reg.vreg()].is_some() && !self.is_live(reg, block) {
+                if self.spans[reg.vreg()].is_some() && !self.is_live(reg, block) {
                     let class = reg.class() as usize;
                     live[class] += 1;
                     most[class] = most[class].max(live[class]);

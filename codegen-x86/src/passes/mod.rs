@@ -3,6 +3,7 @@
 mod constants;
 mod dead;
 mod fold;
+mod invariants;
 mod lifetimes;
 mod schedule;
 mod tied;
@@ -10,5 +11,6 @@ mod tied;
 pub use constants::place_constants;
 pub use dead::drop_dead;
 pub use fold::fold_loads;
+pub use invariants::copy_invariants;
 pub use schedule::schedule;
 pub use tied::choose_tied;

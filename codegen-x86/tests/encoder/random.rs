@@ -82,7 +82,11 @@ fn random_functions_agree_with_the_interpreter() {
             continue;
         }
         let got = run(&link(&module, &compiled, 0), convention, &contents);
-        let differs = |wanted: &[u8], got: &[u8]| wanted.iter().zip(got).position(|(a, b)| a != b);
+        let differs = |wanted: &[u8], got: &[u8]| {
+            let at = wanted.iter().zip(got).position(|(a, b)| a != b)?;
+            let [wanted, got] = [wanted, got].map(|bytes| &bytes[at..bytes.len().min(at + 8)]);
+            Some(format!("byte {at} starts {got:02x?}, not {wanted:02x?}"))
+        };
         let differences = (got.0, differs(&wanted.1, &got.1), differs(&wanted.2, &got.2));
         assert_eq!(
             differences,
