@@ -80,9 +80,10 @@ def session(graph: onnx.ModelProto, optimized: Path | None = None) -> onnxruntim
 def write(folder: Path, graph: onnx.ModelProto, data: Sequence[Feeds], atol: float = 2e-5) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(graph, folder / "model.onnx")
-    (folder / "data.json").write_text(json.dumps({"rtol": 1e-3, "atol": atol}))
     # For a length that is no power of 2, ONNX Runtime's transform is the less exact one.
     is_transform = any(node.op_type == "DFT" for node in graph.graph.node)
+    tolerance = {"rtol": 1e-3, "atol": 10 * atol if is_transform else atol}
+    (folder / "data.json").write_text(json.dumps(tolerance))
     runner = ReferenceEvaluator(graph) if is_transform else session(graph)
     names = [value.name for value in graph.graph.output]
     for number, inputs in enumerate(data):

@@ -90,7 +90,7 @@ impl Lesson {
                 }
                 ((Item::Absent, Item::Absent), _) => {}
                 ((Item::Absent | Item::Sequence(_), _), _) => {
-                    bail!("carried value {position} changes its kind, which needs a known count");
+                    bail!("carried value {position} changes its kind from pass to pass");
                 }
                 ((_, own), _) => all.push(own.tensor()?),
             }

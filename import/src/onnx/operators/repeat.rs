@@ -1,4 +1,7 @@
 //! `Loop`.
+//!
+//! A native loop carries values of one rank and kind. Where those change, the first pass is written
+//! out before the loop, or failing that all passes are.
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::limits::{MAX_SEQUENCE, MAX_TENSOR_BYTES};
@@ -9,7 +12,7 @@ use super::carry::{Lesson, carry, learning};
 use super::hidden::{empty_tensors, hiding_empty_axes};
 use super::indexing::zeros;
 use super::iterate::{Loop, Pass};
-use super::stack::stated_size;
+use super::stack::{prepend, stated_size};
 use super::{Operator, nested};
 use crate::onnx::convert::Converter;
 use crate::onnx::formula::of;
@@ -27,6 +30,8 @@ struct Repeat<'a, 'm> {
     body: &'m proto::Graph,
     looping: Loop<'a>,
     initial: &'a [Item],
+    /// The number of its first pass.
+    first: i64,
 }
 
 fn repeat<'m>(
@@ -49,29 +54,41 @@ fn repeat<'m>(
     };
     let limit = limit.filter(|limit| limit.as_const().is_none_or(|limit| limit < MAX_TENSOR_BYTES));
     let looping = Loop { limit: limit.as_ref(), start, stated };
-    let repeat = Repeat { stored: node.stored, body, looping, initial };
+    let repeat = Repeat { stored: node.stored, body, looping, initial, first: 0 };
 
-    // Only an outermost loop is unrolled, or the work would multiply with the depth.
+    // Only an outermost loop has passes written out, or the work would multiply with the depth.
+    if !converter.passes.is_empty() {
+        return repeat.looped(converter, b);
+    }
     let count = limit.as_ref().map_or(Some(MAX_SEQUENCE), Dim::as_usize);
-    let count = count.filter(|_| converter.passes.is_empty() && looping.always_runs(b));
-    let unroll = |converter: &mut Converter<'m>, b: &mut Builder| match b
-        .attempt(|b| repeat.unrolled(converter, b))
-    {
-        Err(error) if !converter.is_final(&error) => None,
-        results => Some(results),
-    };
-    if matches!(count, Some(..=UNROLLED_PASSES))
-        && tensors(initial).is_err()
-        && let Some(results) = unroll(converter, b)
-    {
+    let count = count.filter(|_| looping.always_runs(b));
+    let unrolls_first = matches!(count, Some(..=UNROLLED_PASSES)) && tensors(initial).is_err();
+    if unrolls_first && let Some(results) = tried(converter, b, |c, b| repeat.unrolled(c, b)) {
         return results;
     }
-    match learning(converter, b, body, |converter, b, lesson| repeat.native(converter, b, lesson)) {
-        // Unrolled, what it carries may change its rank or its kind.
-        Err(error) if matches!(count, Some(..=MAX_SEQUENCE)) && !converter.is_final(&error) => {
-            unroll(converter, b).unwrap_or(Err(error))
-        }
-        results => results,
+    let error = match repeat.looped(converter, b) {
+        Err(error) if !converter.is_final(&error) => error,
+        results => return results,
+    };
+    let (misfit, runs) =
+        (converter.misfit, looping.runs(b).and_then(|runs| known::truth(b, runs))?);
+    let mut results = tried(converter, b, |c, b| repeat.peeled(c, b, &runs));
+    if results.is_none() && !unrolls_first && matches!(count, Some(..=MAX_SEQUENCE)) {
+        results = tried(converter, b, |c, b| repeat.unrolled(c, b));
+    }
+    converter.misfit = misfit;
+    results.unwrap_or(Err(error))
+}
+
+/// What `convert` gives, or `None` if it fails and another way may be tried.
+fn tried<'m>(
+    converter: &mut Converter<'m>,
+    b: &mut Builder,
+    convert: impl FnOnce(&mut Converter<'m>, &mut Builder) -> Result<Vec<Item>>,
+) -> Option<Result<Vec<Item>>> {
+    match b.attempt(|b| convert(converter, b)) {
+        Err(error) if !converter.is_final(&error) => None,
+        results => Some(results),
     }
 }
 
@@ -83,6 +100,7 @@ impl<'m> Repeat<'_, 'm> {
         at: &Dim,
         carried: Vec<Item>,
     ) -> Result<Pass<Item>> {
+        let at = &(at + self.first);
         let mut counters = [b.size_value(at, DType::I64)?, b.scalar(DType::Bool, 1.0)?];
         // ONNX Runtime gives these two an axis if the body declares one.
         for (counter, declared) in counters.iter_mut().zip(&self.body.inputs) {
@@ -91,6 +109,10 @@ impl<'m> Repeat<'_, 'm> {
         let mut carried = converter.pass(b, self.body, at, [items(counters), carried].concat())?;
         let stacked = tensors(&carried.split_off(1 + self.initial.len()))?;
         Ok(Pass { again: Some(carried.remove(0).tensor()?), carried, stacked })
+    }
+
+    fn looped(&self, converter: &mut Converter<'m>, b: &mut Builder) -> Result<Vec<Item>> {
+        learning(converter, b, self.body, |converter, b, lesson| self.native(converter, b, lesson))
     }
 
     fn native(
@@ -143,6 +165,42 @@ impl<'m> Repeat<'_, 'm> {
         let runs = self.looping.runs(b).and_then(|runs| known::truth(b, runs))?;
         b.require(Condition::Equal(runs, Dim::ZERO), error)?;
         Ok([self.initial, &items(stacks)].concat())
+    }
+
+    /// The first pass, and then a loop for the others. The results' ranks then depend on `runs`.
+    fn peeled(
+        &self,
+        converter: &mut Converter<'m>,
+        b: &mut Builder,
+        runs: &Dim,
+    ) -> Result<Vec<Item>> {
+        let scope = b.begin_body();
+        let Pass { again, carried, stacked } =
+            self.pass(converter, b, &Dim::ZERO, self.initial.to_vec())?;
+        let limit = self.looping.limit.map(|limit| (limit - 1).maximum(0));
+        let looping = Loop { limit: limit.as_ref(), start: again, ..self.looping };
+        let mut results =
+            Repeat { looping, initial: &carried, first: 1, ..*self }.looped(converter, b)?;
+        let mut types = Vec::new();
+        for (rest, first) in results[carried.len()..].iter_mut().zip(stacked) {
+            types.push(b.ty(first).clone());
+            *rest = Item::Tensor(prepend(b, first, rest.tensor()?)?);
+        }
+        let what = "the rank of what a loop carries";
+        if converter.forks.decide(runs, || known::needs_size(b, what, runs))? {
+            return Ok(results);
+        }
+        b.end_body(scope, Ok(Vec::new()))?;
+        let mut results = self.initial.to_vec();
+        for ty in types {
+            let sizes = ty
+                .shape
+                .iter()
+                .map(|size| if scope.owns(size) { Dim::ZERO } else { size.maximum(0) });
+            let shape: Vec<Dim> = [Dim::ZERO].into_iter().chain(sizes).collect();
+            results.push(Item::Tensor(zeros(b, ty.dtype, &shape)?));
+        }
+        Ok(results)
     }
 
     fn unrolled(&self, converter: &mut Converter<'m>, b: &mut Builder) -> Result<Vec<Item>> {

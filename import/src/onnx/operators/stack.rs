@@ -78,8 +78,7 @@ impl Stack {
         let unknown = shape.iter().zip(&self.sizes).filter(|(_, known)| known.is_none());
         let unknown: Vec<Dim> = unknown.map(|(size, _)| size.clone()).collect();
         for (before, size) in known::sizes(b, stores[1])?.into_iter().zip(&unknown) {
-            let same = Condition::Equal(before * at, size * at);
-            b.require(same, "a scan output must have the same shape in every pass")?;
+            require_same(b, [&before, size], at)?;
         }
         Ok(vec![append(b, stores[0], &(Dim::product(&shape) * at), element)?, b.sizes(&unknown)?])
     }
@@ -93,6 +92,24 @@ impl Stack {
         let used = b.narrow(flat, 0, 0, Dim::product(&shape))?;
         b.reshape(used, &shape)
     }
+}
+
+/// Requires that a size of one pass equals that of `count` others, if there are any.
+fn require_same(b: &mut Builder, [own, others]: [&Dim; 2], count: &Dim) -> Result<()> {
+    let same = Condition::Equal(own * count, others * count);
+    b.require(same, "a scan output must have the same shape in every pass")
+}
+
+/// The `stack` of the later passes, with the element of the `first` before them.
+pub fn prepend(b: &mut Builder, first: Value, stack: Value) -> Result<Value> {
+    let (first, count) = (b.unsqueeze(first, 0)?, b.size(stack, 0)?);
+    let mut shape = b.shape(first);
+    for (axis, own) in shape.iter().enumerate().skip(1) {
+        require_same(b, [own, &b.size(stack, axis)?], &count)?;
+    }
+    shape[0] = count;
+    let rest = b.reshape(stack, &shape)?;
+    b.concat(&[first, rest], 0)
 }
 
 /// The number that a file states for an axis, or else 0.

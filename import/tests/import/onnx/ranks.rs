@@ -78,6 +78,28 @@ fn forks_in_a_row_add_up_and_do_not_multiply() {
 }
 
 #[test]
+fn what_a_loop_carries_may_gain_an_axis_in_the_first_pass() {
+    let text = "input x f32[n,2]
+        const zero f32[] 0
+        const pair f32[2] 10 20
+        count = Shape(x) end=1
+        sum all = Loop(count, , zero) body=@pass
+        y = Add(sum, pair)
+        output y all
+        graph pass
+        input i
+        input going
+        input before
+        row = Gather(x, i)
+        after = Add(before, row)
+        output going after after";
+    check(18, text, &["f32[3,2] 1 2 3 4 5 6"], &["f32[2] 19 32", "f32[3,2] 1 2 4 6 9 12"]);
+    check(18, text, &["f32[1,2] 1 2"], &["f32[2] 11 22", "f32[1,2] 1 2"]);
+    let none = compiled(&load(18, text), &arrays(&["f32[0,2]"])).unwrap();
+    assert_same(&none, &arrays(&["f32[2] 10 20", "f32[0,2]"]));
+}
+
+#[test]
 fn too_many_open_ranks_are_refused() {
     let text = "input x f32[a,b,c,d,e,f,g]\ny = Squeeze(x)\noutput y";
     assert_says(refusal(18, text), &["Squeeze \"y\"", "more than 64 ways"]);
