@@ -5,10 +5,11 @@ use tensorkiln_ir::limits::{MAX_NESTING, MAX_NODES};
 use tensorkiln_ir::{Dim, Error, Result, bail, ensure};
 use tensorkiln_ops::{Builder, Scope};
 
-use super::fork::{Forks, Outputs};
+use super::fork::Outputs;
 use super::node::{Item, Node, domain, items, operator_name, origin};
 use super::operators::{self, Convert, Lessons, NEWEST_OPSET, Operator};
 use super::order::{Plan, plan};
+use super::question::Forks;
 use super::{Model, Options, Resolver, foreign, known, proto};
 
 /// What gives a node its meaning.
@@ -103,7 +104,9 @@ impl<'m> Converter<'m> {
         inputs: Vec<Item>,
     ) -> Result<Vec<Item>> {
         self.passes.push(at.clone());
+        let outer = std::mem::replace(&mut self.forks.pass, self.converted);
         let outputs = self.graph(b, body, inputs);
+        self.forks.pass = outer;
         self.passes.pop();
         outputs
     }
@@ -171,7 +174,7 @@ impl<'m> Converter<'m> {
     /// Whether `error` ends the conversion of all graphs around it, and cannot become a fault.
     pub fn is_final(&self, error: &Error) -> bool {
         matches!(error, Error::NeedsValue(_))
-            || self.forks.is_asking()
+            || self.forks.asked.is_some()
             || self.converted > MAX_NODES
     }
 
@@ -204,7 +207,9 @@ impl<'m> Converter<'m> {
         b.set_origin(&*here);
         self.misfit = false;
         let outer = self.holder.replace(b.begin_body());
+        self.forks.path.push(node);
         let converted = self.node(b, node, plan);
+        self.forks.path.pop();
         self.holder = outer;
         // The builder's own errors, and those of a function's nodes, already name their node.
         converted.map_err(|error| match error {

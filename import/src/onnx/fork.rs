@@ -7,7 +7,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::graph::Condition;
-use tensorkiln_ir::{DType, Dim, Error, Result, bail, ensure};
+use tensorkiln_ir::{DType, Error, Result, bail, ensure};
 use tensorkiln_ops::{Builder, Scope};
 
 use super::arm::{self, Arm, Outline};
@@ -15,59 +15,13 @@ use super::convert::Converter;
 use super::node::{Item, origin};
 use super::order::Plan;
 use super::proto;
+use super::question::Question;
 
 /// The most sets of answers that are followed at once.
 const MAX_CASES: usize = 64;
 
 /// How many nodes are tried at first. That doubles until the cases join.
 const FIRST_HORIZON: usize = 4;
-
-#[derive(Clone)]
-struct Question {
-    /// 1 or 0.
-    holds: Dim,
-    /// What a user is told where an answer cannot be followed.
-    why: Error,
-}
-
-#[derive(Default)]
-pub struct Forks {
-    assumed: Vec<(Dim, bool)>,
-    /// Set while an error that stands for it is on its way up.
-    asked: Option<Question>,
-}
-
-impl Forks {
-    /// Whether the size `holds` is 1, if that is known or assumed.
-    pub fn answer(&self, holds: &Dim) -> Option<bool> {
-        let assumed = |(own, answer): &(Dim, bool)| {
-            (own == holds).then_some(*answer).or((own + holds == 1).then_some(!answer))
-        };
-        holds.as_const().map(|holds| holds != 0).or_else(|| self.assumed.iter().find_map(assumed))
-    }
-
-    /// As [`Forks::answer`]. If there is none, the caller must pass the error on, and its node is
-    /// then converted again with each.
-    pub fn decide(&mut self, holds: &Dim, why: impl FnOnce() -> Error) -> Result<bool> {
-        self.answer(holds).ok_or_else(|| self.ask(Question { holds: holds.clone(), why: why() }))
-    }
-
-    fn ask(&mut self, question: Question) -> Error {
-        self.asked.insert(question).why.clone()
-    }
-
-    pub fn is_asking(&self) -> bool {
-        self.asked.is_some()
-    }
-
-    pub fn is_assuming(&self) -> bool {
-        !self.assumed.is_empty()
-    }
-
-    pub fn answers(&self) -> Vec<bool> {
-        self.assumed.iter().map(|&(_, answer)| answer).collect()
-    }
-}
 
 /// What a graph or a function yields.
 pub struct Outputs<'a> {
@@ -112,13 +66,19 @@ impl<'m> Converter<'m> {
         plan: &Plan<'m>,
         at: usize,
     ) -> Result<Option<Question>> {
-        match self.placed(b, plan.nodes[at], plan) {
-            Ok(()) => Ok(None),
-            Err(error) => match self.forks.asked.take() {
-                Some(question) => Ok(Some(Question { why: error, ..question })),
-                None => Err(error),
-            },
+        let node = plan.nodes[at];
+        if !self.forks.questions.is_empty()
+            && let Some(question) = self.forks.questions.get(&self.forks.context_of(node))
+        {
+            return Ok(Some(question.clone()));
         }
+        let Err(error) = self.placed(b, node, plan) else { return Ok(None) };
+        let Some(question) = self.forks.asked.take() else { return Err(error) };
+        let question = Question { why: error, ..question };
+        if !question.holds.is_late() {
+            self.forks.questions.insert(self.forks.context_of(node), question.clone());
+        }
+        Ok(Some(question))
     }
 }
 
@@ -136,6 +96,12 @@ enum End {
     Horizon,
     Asks,
     Fails(Error),
+}
+
+/// The cases of a fork, and after how many nodes they join.
+pub struct Solution {
+    cases: Vec<Case>,
+    end: usize,
 }
 
 /// An output, as (node, position).
@@ -195,10 +161,32 @@ impl<'a, 'm> Fork<'a, 'm> {
         b: &mut Builder,
         first: Question,
     ) -> Result<usize> {
+        let context = converter.forks.context_of(self.node(0));
+        let end;
+        (end, self.cases) = match converter.forks.solutions.remove(&context) {
+            Some(Solution { cases, end }) => (end, cases),
+            None => (self.solve(converter, b, &first)?, std::mem::take(&mut self.cases)),
+        };
+        let live = self.live(end);
+        let results = self.build(converter, b, 0..end, (Vec::new(), Some(first)), &live)?;
+        for (output, item) in live.into_iter().zip(results) {
+            converter.define(self.name(output), item);
+        }
+        converter.forks.solutions.insert(context, Solution { cases: self.cases, end });
+        Ok(end)
+    }
+
+    /// Finds the cases, and after how many nodes they join.
+    fn solve(
+        &mut self,
+        converter: &mut Converter<'m>,
+        b: &mut Builder,
+        first: &Question,
+    ) -> Result<usize> {
         let (mut horizon, mut untried) = (FIRST_HORIZON, vec![vec![true], vec![false]]);
-        let end = loop {
+        loop {
             for answers in std::mem::take(&mut untried) {
-                let case = self.try_case(converter, b, answers, horizon, &first)?;
+                let case = self.try_case(converter, b, answers, horizon, first)?;
                 self.cases.push(case);
             }
             let alive =
@@ -208,10 +196,10 @@ impl<'a, 'm> Fork<'a, 'm> {
             };
             let reached = case.outlines.len();
             if let Some(end) = self.first_join(reached) {
-                break end;
+                return Ok(end);
             } else if reached == self.nodes.len() {
-                self.settle_outputs(converter, first)?;
-                break reached;
+                self.settle_outputs(converter, first.clone())?;
+                return Ok(reached);
             } else if let End::Asks = case.end {
                 let (node, count) = (origin(self.node(reached)), self.alive().count());
                 ensure!(
@@ -225,13 +213,7 @@ impl<'a, 'm> Fork<'a, 'm> {
                 let short = self.cases.extract_if(.., |case| matches!(case.end, End::Horizon));
                 untried = short.map(|case| case.answers).collect();
             }
-        };
-        let live = self.live(end);
-        let results = self.build(converter, b, 0..end, Vec::new(), &live)?;
-        live.into_iter()
-            .zip(results)
-            .for_each(|(output, item)| converter.define(self.name(output), item));
-        Ok(end)
+        }
     }
 
     /// Converts up to `horizon` nodes, and throws them away.
@@ -244,6 +226,7 @@ impl<'a, 'm> Fork<'a, 'm> {
         first: &Question,
     ) -> Result<Case> {
         let (scope, assumed) = (b.begin_body(), converter.forks.assumed.len());
+        converter.forks.assumed.push((first.clone(), answers[0]));
         let mut case =
             Case { answers, outlines: Vec::new(), why: first.why.clone(), end: End::Horizon };
         while let Some(&at) =
@@ -262,8 +245,8 @@ impl<'a, 'm> Fork<'a, 'm> {
                         case.end = End::Asks;
                         break;
                     };
-                    converter.forks.assumed.push((question.holds, answer));
-                    case.why = question.why;
+                    case.why = question.why.clone();
+                    converter.forks.assumed.push((question, answer));
                 }
                 Err(error) => {
                     case.end = End::Fails(error);
@@ -340,35 +323,39 @@ impl<'a, 'm> Fork<'a, 'm> {
     }
 
     /// Converts `nodes` for the cases that begin with `answers`, and gives the `live` outputs.
+    /// The first node's question may be known already.
     fn build(
         &self,
         converter: &mut Converter<'m>,
         b: &mut Builder,
         nodes: std::ops::Range<usize>,
-        mut answers: Vec<bool>,
+        (mut answers, mut asked): (Vec<bool>, Option<Question>),
         live: &[Output],
     ) -> Result<Vec<Item>> {
         for at in nodes.clone() {
-            while let Some(Question { holds, why }) =
-                converter.or_question(b, self.plan, self.nodes[at])?
-            {
+            loop {
+                if asked.is_none() {
+                    asked = converter.or_question(b, self.plan, self.nodes[at])?;
+                }
+                let Some(question) = asked.take() else { break };
+                let Question { holds, why, .. } = &question;
                 let sides = [true, false].map(|answer| [&answers[..], &[answer]].concat());
                 match sides
                     .each_ref()
                     .map(|side| self.alive().any(|case| case.answers.starts_with(side)))
                 {
                     [true, true] => {
-                        let (origin, assumed) = (b.origin().clone(), converter.forks.assumed.len());
+                        let assumed = converter.forks.assumed.len();
                         let [first, second] = sides.map(|side| {
-                            converter.forks.assumed.push((holds.clone(), side[side.len() - 1]));
+                            converter.forks.assumed.push((question.clone(), side[side.len() - 1]));
                             let arm = Arm::new(b, |b| {
-                                self.build(converter, b, at..nodes.end, side, live)
+                                self.build(converter, b, at..nodes.end, (side, None), live)
                             });
                             converter.forks.assumed.truncate(assumed);
                             arm
                         });
-                        b.set_origin(origin);
-                        let condition = b.size_value(&holds, DType::Bool)?;
+                        b.set_origin(origin(self.node(at)));
+                        let condition = b.size_value(holds, DType::Bool)?;
                         return arm::join(b, condition, [Ok(first?), Ok(second?)]);
                     }
                     [false, false] => bail!("{why}"),
@@ -376,7 +363,7 @@ impl<'a, 'm> Fork<'a, 'm> {
                         let failure = self.failure(&sides[usize::from(answer)]);
                         let taken = Condition::Equal(holds.clone(), i64::from(answer).into());
                         b.guard(taken, || failure.to_string())?;
-                        converter.forks.assumed.push((holds, answer));
+                        converter.forks.assumed.push((question, answer));
                         answers.push(answer);
                     }
                 }

@@ -17,6 +17,7 @@ mod operators;
 mod options;
 mod order;
 pub mod proto;
+mod question;
 pub(crate) mod tensor;
 mod tracked;
 

@@ -5,7 +5,6 @@
 //! double with each level of nesting.
 
 use rustc_hash::FxHashMap;
-use tensorkiln_ir::graph::Origin;
 use tensorkiln_ir::{Dim, Error, Result, Value, bail};
 use tensorkiln_ops::Builder;
 
@@ -13,7 +12,7 @@ use super::iterate::{Loop, Pass, Varying};
 use super::{Element, Store};
 use crate::onnx::convert::Converter;
 use crate::onnx::node::{Item, items};
-use crate::onnx::proto;
+use crate::onnx::question::Place;
 
 /// What the conversions of one loop's body have shown.
 #[derive(Default)]
@@ -25,21 +24,20 @@ pub struct Lesson {
     pub hides_empty_axes: bool,
 }
 
-/// The lesson of each loop inside the outermost open one, by its body, node and side of each fork.
+/// The lesson of each loop inside the outermost open one.
 #[derive(Default)]
 pub struct Lessons {
-    all: FxHashMap<(*const proto::Graph, Origin, Vec<bool>), Lesson>,
+    all: FxHashMap<Place, Lesson>,
     open_loops: usize,
 }
 
-/// Runs `convert` with the lesson of the loop that has this `body`.
+/// Runs `convert` with the lesson of the open node.
 pub fn learning<'m, T>(
     converter: &mut Converter<'m>,
     b: &mut Builder,
-    body: &proto::Graph,
     convert: impl FnOnce(&mut Converter<'m>, &mut Builder, &mut Lesson) -> T,
 ) -> T {
-    let key = (std::ptr::from_ref(body), b.origin().clone(), converter.forks.answers());
+    let key = converter.forks.place();
     let mut lesson = converter.lessons.all.remove(&key).unwrap_or_default();
     converter.lessons.open_loops += 1;
     let result = convert(converter, b, &mut lesson);

@@ -112,7 +112,7 @@ impl<'m> Repeat<'_, 'm> {
     }
 
     fn looped(&self, converter: &mut Converter<'m>, b: &mut Builder) -> Result<Vec<Item>> {
-        learning(converter, b, self.body, |converter, b, lesson| self.native(converter, b, lesson))
+        learning(converter, b, |converter, b, lesson| self.native(converter, b, lesson))
     }
 
     fn native(

@@ -100,6 +100,47 @@ fn what_a_loop_carries_may_gain_an_axis_in_the_first_pass() {
 }
 
 #[test]
+fn nested_forks_are_not_converted_exponentially_often() {
+    let depth = 24;
+    let level = |at: usize| {
+        format!(
+            "graph then{at}
+            const least{at} i64[] {at}
+            long{at} = Greater(count, least{at})
+            either{at} = If(long{at}) then_branch=@then{} else_branch=@else
+            y{at} = Reshape(either{at}, flat)
+            output y{at}\n",
+            at + 1
+        )
+    };
+    let text = format!(
+        "input x f32[n]
+        const flat i64[1] -1
+        const yes bool[] 1
+        count = Size(x)
+        y = If(yes) then_branch=@then0 else_branch=@else
+        output y
+        graph else
+        row = Unsqueeze(x, flat)
+        output row
+        graph then{depth}
+        negated = Neg(x)
+        output negated\n{}",
+        (0..depth).map(level).collect::<String>()
+    );
+    check(18, &text, &["f32[30] 1"], &["f32[30] -1"]);
+    check(18, &text, &["f32[9] 1"], &["f32[9] 1"]);
+
+    let call = |at: usize| format!("function F{at}\ninput a\nb = local.F{}(a)\noutput b\n", at + 1);
+    let text = format!(
+        "input x f32[n,m]\ns = local.F0(x)\ny = ReduceSum(s) keepdims=0\noutput y
+        function F{depth}\ninput a\nb = Squeeze(a)\noutput b\n{}",
+        (0..depth).map(call).collect::<String>()
+    );
+    check(18, &text, &["f32[1,3] 2"], &["f32[] 6"]);
+}
+
+#[test]
 fn too_many_open_ranks_are_refused() {
     let text = "input x f32[a,b,c,d,e,f,g]\ny = Squeeze(x)\noutput y";
     assert_says(refusal(18, text), &["Squeeze \"y\"", "more than 64 ways"]);

@@ -149,7 +149,7 @@ fn map<'m>(converter: &mut Converter<'m>, b: &mut Builder, node: &Node<'m>) -> R
         Some(count) if is_short || first.element(b).is_err() => {
             (0..count).try_fold(empty, |made, at| Ok(step(converter, b, &at.into(), made)?.carried))
         }
-        _ => learning(converter, b, body, |converter, b, lesson| {
+        _ => learning(converter, b, |converter, b, lesson| {
             let looping = Loop { limit: Some(&length), start: None, stated: &[] };
             carry(converter, b, lesson, looping, &empty, &mut step)
         }),
