@@ -8,6 +8,8 @@ use crate::Executable;
 fn in_words(Evidence { finding, numbers: [a, b] }: Evidence) -> Option<String> {
     Some(match finding {
         Finding::Nothing | Finding::TooLarge => return None,
+        // Such a guard compares truth values, such as which rank a tensor has.
+        Finding::Unequal if a | b == 1 => return None,
         Finding::Unequal => format!("{a} is not {b}"),
         Finding::Greater if a == 0 => format!("{b} is negative"),
         Finding::Greater => format!("{a} is more than {b}"),
