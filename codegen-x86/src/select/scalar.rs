@@ -74,6 +74,7 @@ impl Selector<'_> {
             BinaryOp::Add => self.add(width, a, b),
             BinaryOp::Sub => self.subtract(width, a, b),
             BinaryOp::Mul => match self.as_immediate(width, b) {
+                Some(-1) => self.op(Neg, width, &[a]),
                 Some(factor @ (2 | 3 | 5 | 9)) => {
                     let index = Some((a, factor as u8 - 1));
                     self.lea(width, Address { base: Base::Reg(a), index, displacement: 0 })

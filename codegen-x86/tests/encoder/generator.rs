@@ -6,7 +6,7 @@
 
 use tensorkiln_ir::kernel::*;
 
-use crate::native::PAGE;
+use crate::native::{PAGE, is_emulated};
 
 pub const OUT_BYTES: usize = 16 * PAGE;
 const SLOT_BYTES: usize = 2560;
@@ -217,6 +217,10 @@ impl Generator<'_> {
         match self.dice.below(4) {
             0 if from.bits() == ty.lane.bits() => Inst::Convert(Conversion::Bits, self.exact(a)),
             1 if (from, ty.lane) == (Lane::I32, Lane::F32) => Inst::Convert(Conversion::Half, a),
+            // Bochs takes the floats from 2^63 to 2^64 to be out of a `u64`'s range.
+            _ if is_emulated() && from.is_float() && ty.lane == Lane::I64 => {
+                Inst::Convert(Conversion::Signed, a)
+            }
             _ => Inst::Convert(self.dice.pick(&[Conversion::Signed, Conversion::Unsigned]), a),
         }
     }

@@ -43,7 +43,10 @@ pub fn plan(target: &Target, stage: &Stage, body: Id, ranges: &[Range], reduces:
             continue;
         }
         let ones = factors_along(stage, body, &range.index);
-        let across = Across { range, ones: &ones, varies: stage.dependents(&range.index) };
+        // A short loop gets a vector no wider than it needs.
+        let needed = range.length.as_usize().map_or(target.lanes, |it| it.min(target.lanes));
+        let lanes = needed.next_power_of_two().max(4);
+        let across = Across { range, lanes, ones: &ones, varies: stage.dependents(&range.index) };
         let vectors = (lengths[lane] / target.lanes as f64).ceil();
         let ragged = if lengths[lane] % 4.0 == 0.0 { 0.0 } else { 0.5 };
         let ends = SWEEP + if reduces { ACROSS_LANES } else { 0.0 };
@@ -59,6 +62,7 @@ pub fn plan(target: &Target, stage: &Stage, body: Id, ranges: &[Range], reduces:
 
 struct Across<'a> {
     range: &'a Range,
+    lanes: usize,
     ones: &'a [Atom],
     varies: Vec<bool>,
 }
@@ -73,7 +77,7 @@ fn point(target: &Target, stage: &Stage, root: Id, across: Option<&Across<'_>>) 
         let across = across.filter(|across| {
             across.varies[id] || !matches!(stage.expr(id), Expr::Apply(..) | Expr::Term(_))
         });
-        let lanes = across.map_or(1.0, |_| target.lanes as f64);
+        let lanes = across.map_or(1.0, |across| across.lanes as f64);
         let access = |dim: &Dim, stores: bool| {
             let Some(across) = across else { return 1.0 };
             match stride_of(dim, across.range, across.ones, target.lanes)

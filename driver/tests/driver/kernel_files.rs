@@ -212,6 +212,11 @@ fn check(name: &str) {
         };
         assert_eq!(outcomes.len(), cases.len());
         for ((case, wanted), got) in cases.iter().zip(&wanted).zip(&outcomes) {
+            // Bochs takes the floats from 2^63 to 2^64 to be out of a `u64`'s range.
+            if is_emulated && case.label.starts_with(" convert_unsigned f") && case.output == "i64"
+            {
+                continue;
+            }
             failures.extend(
                 difference(case, wanted, got)
                     .map(|how| format!("{backend:?} {isa}{}: {how}", case.label)),

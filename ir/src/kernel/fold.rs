@@ -28,6 +28,11 @@ impl Builder {
         }
     }
 
+    /// Whether the integer `a` is `b * -1`.
+    fn negates(&self, a: Var, b: Var) -> bool {
+        matches!(self.definitions[a], Some(Inst::Binary(BinaryOp::Mul, x, c)) if x == b && self.as_int(c) == Some(-1))
+    }
+
     /// Moves a constant part of the address into the offset, and drops a count that cuts nothing.
     pub(super) fn fold_access(&self, mut access: Access, ty: Type) -> Access {
         let (base, extra) = self.split_offset(access.address);
@@ -100,6 +105,7 @@ impl Builder {
             (Or, _, Some(y)) if y == all => b,
             (Sub, _, Some(y)) => self.plus(a, y.wrapping_neg()),
             (Sub, ..) if a == b => self.constant(ty, 0),
+            (Add, ..) if self.negates(a, b) || self.negates(b, a) => self.constant(ty, 0),
             (Div, _, Some(y @ 1..)) if y & (y - 1) == 0 => {
                 self.immediate(ShrUnsigned, a, y.trailing_zeros().into())
             }
