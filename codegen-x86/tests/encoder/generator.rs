@@ -371,6 +371,14 @@ impl Generator<'_> {
                     let value = self.exact(value);
                     self.b.store(access, value);
                 }
+                (12, _) if ty.lane != Lane::Mask => {
+                    // A load must not wait for its one use past a store to the same place.
+                    let ([new, other], access) =
+                        ([(); 2].map(|()| self.value(ty)), self.access(ty, false));
+                    let (new, old) = (self.exact(new), self.b.load(ty, access));
+                    self.b.store(access, new);
+                    self.visible.push(self.b.pinned(Inst::Binary(BinaryOp::Add, other, old), ty));
+                }
                 (9..=11, _) => {
                     let value = self.value(ty);
                     self.visible.push(value);

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod conventions;
+mod division;
 mod generator;
 mod native;
 mod random;
