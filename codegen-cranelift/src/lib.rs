@@ -43,6 +43,7 @@ pub struct Unit<'a> {
     /// Each keeps the register allocator's tables from one function to the next.
     #[allow(clippy::vec_box)]
     contexts: Mutex<Vec<Box<Context>>>,
+    encoder_contexts: Mutex<Vec<tensorkiln_codegen_x86::Context>>,
 }
 
 /// One function's machine code, not yet linked.
@@ -95,6 +96,7 @@ impl<'a> Unit<'a> {
             imports,
             numbers,
             contexts: Mutex::default(),
+            encoder_contexts: Mutex::default(),
         })
     }
 

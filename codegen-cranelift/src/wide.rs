@@ -1,5 +1,7 @@
 //! Hands each function with a vector over 128 bits to the x86 encoder, and takes back its code.
 
+use std::sync::PoisonError;
+
 use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::isa::CallConv;
 use cranelift_module::{ModuleReloc, ModuleRelocTarget};
@@ -21,7 +23,10 @@ impl Unit<'_> {
     }
 
     pub(crate) fn encode(&self, position: usize, machine: Machine) -> Result<Compiled> {
-        let code = x86::compile(&self.module.functions[position], machine)?;
+        let spare = || self.encoder_contexts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut context = spare().pop().unwrap_or_default();
+        let code = x86::compile(&self.module.functions[position], machine, &mut context)?;
+        spare().push(context);
         let relocations = code.relocations.iter().map(|it| self.relocation(it)).collect();
         Ok(Compiled { position, bytes: code.bytes, relocations })
     }

@@ -75,6 +75,10 @@ pub struct Code {
     pub relocations: Vec<Relocation>,
 }
 
+/// The allocator's tables. One that is used for many functions saves making them for each.
+#[derive(Default)]
+pub struct Context(Box<regalloc2::Ctx>);
+
 /// Whether `function` has a vector over 128 bits, and `isa` has registers that wide.
 pub fn is_wide(function: &Function, isa: Isa) -> bool {
     let is_wide =
@@ -83,21 +87,21 @@ pub fn is_wide(function: &Function, isa: Isa) -> bool {
 }
 
 /// Compiles a function of a valid module.
-pub fn compile(function: &Function, machine: Machine) -> Result<Code> {
-    run(function, machine, false, None)
+pub fn compile(function: &Function, machine: Machine, context: &mut Context) -> Result<Code> {
+    run(function, machine, context, None)
 }
 
 /// As [`compile`], but checking the allocator's work, and with the instructions as text:
 /// each line is an offset in hexadecimal, a colon, and Intel's syntax.
 pub fn compile_with_listing(function: &Function, machine: Machine) -> Result<(Code, String)> {
     let mut listing = String::new();
-    run(function, machine, true, Some(&mut listing)).map(|code| (code, listing))
+    run(function, machine, &mut Context::default(), Some(&mut listing)).map(|code| (code, listing))
 }
 
 fn run(
     function: &Function,
     machine: Machine,
-    checked: bool,
+    context: &mut Context,
     listing: Option<&mut String>,
 ) -> Result<Code> {
     ensure!(machine.isa.lanes() > 4, "the x86 encoder needs avx2 or better, not {}", machine.isa);
@@ -109,8 +113,8 @@ fn run(
     // After scheduling, which decides how many registers a loop has to spare.
     passes::place_constants(&mut program, machine);
     passes::choose_tied(&mut program);
-    allocate::allocate(&program, machine, checked)
-        .and_then(|allocation| encode::encode(&program, &allocation, machine, listing))
+    allocate::allocate(&program, machine, listing.is_some(), &mut context.0)
+        .and_then(|allocation| encode::encode(&program, allocation, machine, listing))
         .map_err(|cause| {
             Error::new(format!("the x86 encoder failed in {}: {cause}", function.name))
         })

@@ -4,7 +4,7 @@ mod spills;
 
 use regalloc2::checker::Checker;
 use regalloc2::{
-    Algorithm, Block, InstRange, MachineEnv, Operand, Output, PReg, PRegSet, RegClass,
+    Algorithm, Block, Ctx, InstRange, MachineEnv, Operand, Output, PReg, PRegSet, RegClass,
     RegallocOptions, VReg,
 };
 use smallvec::SmallVec;
@@ -193,7 +193,12 @@ impl regalloc2::Function for View<'_> {
 }
 
 /// `checked` runs the allocator's own checker, which follows every value through the result.
-pub fn allocate(program: &Program, machine: Machine, checked: bool) -> Result<Output, String> {
+pub fn allocate<'a>(
+    program: &Program,
+    machine: Machine,
+    checked: bool,
+    tables: &'a mut Ctx,
+) -> Result<&'a Output, String> {
     // A register that must be saved costs that, and those from 16 on need the longer encoding.
     let costs = |reg: &PReg| {
         machine.convention.keeps(reg.class(), reg.hw_enc() as u8) || reg.hw_enc() >= 16
@@ -213,12 +218,13 @@ pub fn allocate(program: &Program, machine: Machine, checked: bool) -> Result<Ou
     let view = View::new(program, machine);
     let options =
         RegallocOptions { verbose_log: false, validate_ssa: checked, algorithm: Algorithm::Ion };
-    let mut output =
-        regalloc2::run(&view, &environment, &options).map_err(|error| error.to_string())?;
-    spills::drop_redundant(&view, &mut output);
+    regalloc2::run_with_ctx(&view, &environment, &options, tables)
+        .map_err(|error| error.to_string())?;
+    let output = &mut tables.output;
+    spills::drop_redundant(&view, output);
     if checked {
         let mut checker = Checker::new(&view, &environment);
-        checker.prepare(&output);
+        checker.prepare(output);
         checker.run().map_err(|errors| format!("{errors:?}"))?;
     }
     Ok(output)

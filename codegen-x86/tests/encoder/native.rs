@@ -56,9 +56,8 @@ pub fn is_emulated() -> bool {
 /// Each function's code and listing, with the allocator's checker on.
 pub fn compile(module: &Module, machine: Machine) -> Vec<(Code, String)> {
     let compiled = module.functions.iter().map(|function| match is_emulated() {
-        true => {
-            tensorkiln_codegen_x86::compile(function, machine).map(|code| (code, String::new()))
-        }
+        true => tensorkiln_codegen_x86::compile(function, machine, &mut Default::default())
+            .map(|code| (code, String::new())),
         false => compile_with_listing(function, machine),
     });
     compiled.collect::<Result<_, _>>().unwrap_or_else(|error| panic!("{error}\n{module}"))

@@ -5,6 +5,7 @@ use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::kernel::{Access, Builder, Callee, Function, Var};
 use tensorkiln_ir::{Atom, DType, Dim, Index, Target};
 
+use super::tile::Heights;
 use crate::fuse::expr::{Element, Id, Memory};
 use crate::fuse::index::unflatten;
 use crate::microkernel::blocks::Format;
@@ -78,6 +79,7 @@ pub enum Routine {
         kind: Kind,
         width: usize,
         dense: bool,
+        heights: Heights,
     },
     /// For groups of so many channels.
     Depthwise(usize),
@@ -87,18 +89,29 @@ pub enum Routine {
 impl Routine {
     fn name(self) -> String {
         match self {
-            Self::Tile { kind, width, dense: true } => kind.routine(width),
-            Self::Tile { kind, width, dense: false } => kind.routine(width) + "_strided",
+            Self::Tile { kind, width, dense: true, .. } => kind.routine(width),
+            Self::Tile { kind, width, dense: false, .. } => kind.routine(width) + "_strided",
             Self::Blocks(format) => format.routine(),
             Self::Depthwise(members) => crate::microkernel::depthwise::routine(members),
         }
     }
 
+    /// Makes this routine serve the calls of `other` too, if they have one name.
+    pub fn absorb(&mut self, other: Self) -> bool {
+        let is_same = self.name() == other.name();
+        if let (true, Self::Tile { heights, .. }, Self::Tile { heights: more, .. }) =
+            (is_same, self, other)
+        {
+            *heights = heights.with(more);
+        }
+        is_same
+    }
+
     pub fn generate(self, target: &Target) -> Function {
         let name = self.name();
         match self {
-            Self::Tile { kind, width, dense } => {
-                super::tile::generate(&name, target, kind, width, dense)
+            Self::Tile { kind, width, dense, heights } => {
+                super::tile::generate(&name, target, kind, width, dense, heights)
             }
             Self::Blocks(format) => super::blocks::generate(&name, target, format),
             Self::Depthwise(members) => super::depthwise::generate(&name, target, members),

@@ -11,6 +11,7 @@ use tensorkiln_ir::{DType, Dim};
 
 use super::emitter::{Emitter, Range, Routine, fields};
 use super::sweep::is_multiple;
+use super::tile::Heights;
 use crate::fuse::expr::{Element, Expr, Memory, Stage};
 use crate::fuse::index::{estimate, flatten, runs, separate};
 use crate::fuse::kernel::Product;
@@ -296,7 +297,12 @@ impl Emitter<'_> {
                 beside: prefetch.beside,
             });
             e.call(
-                Routine::Tile { kind: product.kind, width, dense: space.a_step == 4 },
+                Routine::Tile {
+                    kind: product.kind,
+                    width,
+                    dense: space.a_step == 4,
+                    heights: Heights::of(&rows.length),
+                },
                 &arguments,
             );
         });

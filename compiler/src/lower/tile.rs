@@ -1,11 +1,54 @@
 //! The batch-reduce tile as kernel IR. `microkernel::tile` describes its arguments.
 
-use tensorkiln_ir::Target;
 use tensorkiln_ir::kernel::{Access, BinaryOp, Builder, CompareOp, Function, Lane, Type, Var};
+use tensorkiln_ir::{Dim, Target};
 
 use super::emitter::load_fields;
 use crate::microkernel::Lanes;
 use crate::microkernel::tile::{Arguments, Kind, MAX_ROWS, next_rows, partial_sums};
+
+/// The most blocks of rows that are looked at, one by one, for the heights that they need.
+const MOST_BLOCKS: usize = 32;
+
+/// The numbers of rows that a routine has a tile for, as bits. Each tile takes time to compile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Heights(u8);
+
+impl Heights {
+    const ALL: Self = Self((2 << MAX_ROWS) - 2);
+
+    /// Those that a call with so many `rows` may need, whatever the loops around it are at.
+    pub fn of(rows: &Dim) -> Self {
+        Self::within(rows, MOST_BLOCKS).unwrap_or(Self::ALL)
+    }
+
+    fn within(rows: &Dim, blocks: usize) -> Option<Self> {
+        if let Some(rows) = rows.as_const() {
+            // Until the last dozen, all are full tiles.
+            let mut left = rows.max(1) as usize;
+            left -= left.saturating_sub(2 * MAX_ROWS) / MAX_ROWS * MAX_ROWS;
+            let mut bits = 0;
+            while left > 0 {
+                bits |= 1 << next_rows(left);
+                left -= next_rows(left);
+            }
+            return Some(Self(bits));
+        }
+        let index = rows.indices().first().cloned()?;
+        let count = index.extent.as_usize().filter(|count| (1..=blocks).contains(count))?;
+        (0..count).try_fold(Self(0), |found, at| {
+            Some(found.with(Self::within(&rows.with(&index, &at.into()), blocks / count)?))
+        })
+    }
+
+    pub fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    fn has(self, height: usize) -> bool {
+        self.0 >> height & 1 == 1
+    }
+}
 
 /// What all tiles of a call have in common.
 struct Tiles<'a> {
@@ -36,7 +79,14 @@ struct Corner {
     ahead: Option<Var>,
 }
 
-pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bool) -> Function {
+pub fn generate(
+    name: &str,
+    target: &Target,
+    kind: Kind,
+    width: usize,
+    dense: bool,
+    heights: Heights,
+) -> Function {
     let (mut builder, [arguments]) = Builder::new(name, [Type::I64]);
     let f = &mut builder;
     load_fields!(
@@ -88,8 +138,10 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
     };
     let across = width / target.lanes;
     // One row has too few sums to hide latency, so it takes several panels at once if they fit.
-    let at_once: Vec<usize> =
-        [4, 2, 1].into_iter().filter(|count| count * across <= target.registers / 2).collect();
+    let at_once: Vec<usize> = [4, 2, 1]
+        .into_iter()
+        .filter(|count| heights.has(1) && count * across <= target.registers / 2)
+        .collect();
     let one_row = f.compare_to(CompareOp::Eq, rows, if at_once.is_empty() { 0 } else { 1 });
     let mut open = f.open_if(one_row);
     let mut done = zero;
@@ -106,6 +158,8 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
         .rev()
         .find(|&vectors| across.is_multiple_of(vectors))
         .unwrap_or(1);
+    let fewest = if at_once.is_empty() { 1 } else { 2 };
+    let heights: Vec<usize> = (fewest..=MAX_ROWS).filter(|&height| heights.has(height)).collect();
     f.each(zero, panels, 1, |f, index| {
         let (whole, following) = (panel(f, index), f.plus(index, 1));
         let (more, passed) =
@@ -120,7 +174,7 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
                 c: f.step(whole.c, column, 4),
                 ahead: Some(ahead),
             };
-            tiles.all_rows(f, corner, rows, vectors, if at_once.is_empty() { 1 } else { 2 });
+            tiles.all_rows(f, corner, rows, vectors, &heights);
         });
     });
     f.end(open, &[]);
@@ -128,7 +182,14 @@ pub fn generate(name: &str, target: &Target, kind: Kind, width: usize, dense: bo
 }
 
 impl Tiles<'_> {
-    fn all_rows(&self, f: &mut Builder, corner: Corner, rows: Var, vectors: usize, fewest: usize) {
+    fn all_rows(
+        &self,
+        f: &mut Builder,
+        corner: Corner,
+        rows: Var,
+        vectors: usize,
+        heights: &[usize],
+    ) {
         let (yes, ahead) = (f.constant(Lane::Mask.by(1), 1), corner.ahead.unwrap_or(rows));
         let (open, state) = f.open_while(&[yes, rows, corner.a_rows, corner.c, ahead]);
         let [_, left, a_rows, c, ahead] = state[..] else {
@@ -142,30 +203,32 @@ impl Tiles<'_> {
             count = f.select(applies, taken, count);
         }
         let corner = Corner { a_rows, c, ahead: Some(ahead), ..corner };
-        let ahead = self.dispatch(f, corner, count, vectors, (fewest, MAX_ROWS));
+        let ahead = self.dispatch(f, corner, count, vectors, heights);
         let (left, a_rows, distance) =
             (f.sub(left, count), f.step(a_rows, count, 8), f.mul(count, self.c_stride));
         let (more, c) = (f.compare_to(CompareOp::Ne, left, 0), f.add(c, distance));
         f.end(open, &[more, left, a_rows, c, ahead]);
     }
 
-    /// The tile for `count` rows, which is between `fewest` and `most`.
+    /// The tile for `count` rows, which is one of `heights`. With none, this is never reached.
     fn dispatch(
         &self,
         f: &mut Builder,
         corner: Corner,
         count: Var,
         vectors: usize,
-        (fewest, most): (usize, usize),
+        heights: &[usize],
     ) -> Var {
-        if fewest == most {
-            return self.tile(f, corner, most, 1, vectors);
-        }
+        let (most, others) = match *heights {
+            [] => return count,
+            [only] => return self.tile(f, corner, only, 1, vectors),
+            [ref others @ .., most] => (most, others),
+        };
         let is_most = f.compare_to(CompareOp::Eq, count, most as i64);
         let mut open = f.open_if(is_most);
         let ahead = self.tile(f, corner, most, 1, vectors);
         f.otherwise(&mut open, &[ahead]);
-        let ahead = self.dispatch(f, corner, count, vectors, (fewest, most - 1));
+        let ahead = self.dispatch(f, corner, count, vectors, others);
         f.end(open, &[ahead])[0]
     }
 

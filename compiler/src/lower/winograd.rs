@@ -11,6 +11,7 @@ use tensorkiln_ir::{DType, Dim};
 
 use super::emitter::{Emitter, Range, Routine, fields};
 use super::product::even_blocks;
+use super::tile::Heights;
 use crate::fuse::index::{estimate, unflatten};
 use crate::fuse::kernel::Stencil;
 use crate::microkernel::Lanes;
@@ -98,7 +99,8 @@ impl Emitter<'_> {
                 pace: prefetch.pace,
                 beside: prefetch.beside,
             });
-            e.call(Routine::Tile { kind: Kind::Float, width, dense: true }, &arguments);
+            let heights = Heights::of(rows);
+            e.call(Routine::Tile { kind: Kind::Float, width, dense: true, heights }, &arguments);
         };
         let transform_input = |e: &mut Self| {
             e.each(&tiles, |e| {

@@ -47,7 +47,7 @@ impl Calls {
         for lowered in all {
             program.module.functions.push(lowered.function);
             for routine in lowered.routines {
-                if !routines.contains(&routine) {
+                if !routines.iter_mut().any(|known| known.absorb(routine)) {
                     routines.push(routine);
                 }
             }

@@ -3,7 +3,7 @@
 use tensorkiln_driver::Backend::{self, Cranelift, Cranelift128, Llvm};
 use tensorkiln_ir::Isa::{self, *};
 use tensorkiln_ir::kernel::Module;
-use tensorkiln_ir::{Array, Cpu, DType, Scalar, Target};
+use tensorkiln_ir::{Array, Cpu, DType, Dim, Scalar, Target, TensorType};
 
 use crate::graphs::build;
 
@@ -94,10 +94,14 @@ fn the_inner_loops_of_tiles_neither_spill_nor_move() {
     let operands = [(F32, F32), (F16, F16), (BF16, BF16), (U8, I8), (I8, I8), (U8, DType::Bool)];
     let small =
         |columns| Array::from_fn(I8, vec![96, columns], |at| Scalar::from_i64(I8, at as i64 % 5));
+    // With any number of rows, a routine has all of its tiles.
     let cases = operands.map(|it| (it, false)).into_iter().chain([((F32, F32), true)]);
     for (((a, b), transposed), columns) in cases.flat_map(|it| [8, 32, 48, 192].map(|n| (it, n))) {
-        let (graph, _) = build(false, &|c| {
-            let x = c.input(a, &[96, 96], 0)?;
+        let (graph, _) = build(true, &|c| {
+            let x = match transposed {
+                true => c.b.input("x", TensorType::new(a, [96.into(), Dim::named("rows")]))?,
+                false => c.input(a, &[95, 96], 1)?,
+            };
             let x = if transposed { c.b.transpose(x, 0, 1)? } else { x };
             let weights = c.weights(b, &[96, columns])?;
             let weights = if b == DType::Bool { c.b.constant(small(columns))? } else { weights };
