@@ -40,7 +40,7 @@ impl Part<'_, '_> {
         let (status, host) = (self.b.constant(Type::I32, status as u64), self.host);
         self.b.when(condition, |b| {
             crate::evidence::leave(b, host, finding, numbers);
-            b.fail_if(condition, status);
+            b.fail(status);
         });
     }
 
