@@ -84,6 +84,10 @@ pub enum Routine {
     /// For groups of so many channels.
     Depthwise(usize),
     Blocks(Format),
+    /// Tests a Winograd tile of this side for outliers.
+    Outliers(usize),
+    /// Gets one tap back from weights that were transformed for tiles of this side.
+    Tap(usize),
 }
 
 impl Routine {
@@ -93,6 +97,8 @@ impl Routine {
             Self::Tile { kind, width, dense: false, .. } => kind.routine(width) + "_strided",
             Self::Blocks(format) => format.routine(),
             Self::Depthwise(members) => crate::microkernel::depthwise::routine(members),
+            Self::Outliers(tile) => format!("winograd_outliers_{tile}"),
+            Self::Tap(tile) => format!("winograd_tap_{tile}"),
         }
     }
 
@@ -115,6 +121,8 @@ impl Routine {
             }
             Self::Blocks(format) => super::blocks::generate(&name, target, format),
             Self::Depthwise(members) => super::depthwise::generate(&name, target, members),
+            Self::Outliers(tile) => super::winograd_outliers::generate_test(&name, target, tile),
+            Self::Tap(tile) => super::winograd_outliers::generate_recovery(&name, target, tile),
         }
     }
 }
@@ -156,6 +164,12 @@ impl<'a> Emitter<'a> {
             share,
             next_index: FIRST_INDEX,
         }
+    }
+
+    /// For the body of a [`Routine`], which has no host, no scratch and no tasks.
+    pub fn routine(mut b: Builder, target: &'a Target) -> Self {
+        let none = b.int(0);
+        Self::new(b, target, Access::at(none, 0), none, (none, none))
     }
 
     pub fn fresh(&mut self, extent: impl Into<Dim>) -> Index {

@@ -61,7 +61,7 @@ impl Emitter<'_> {
             (&pixel * (side * side) + SKEW, sum_pixel * side * side + SKEW);
         // The direct method uses the same memory for one tap's weights, and for its results.
         let transformed = self.reserve((&most * &input_tile).maximum(&pixel * columns));
-        let (sums, is_direct) = (self.reserve(&most * sum_tile), Access::at(self.reserve(8), 0));
+        let (sums, is_direct) = (self.reserve(&most * sum_tile), self.reserve(8));
         let halfway = self.reserve(pixel.maximum(sum_pixel) * (side * side));
         let result_tile = sum_pixel * tile * tile;
         let (results, row_table) =
@@ -138,12 +138,11 @@ impl Emitter<'_> {
         };
         // Each output pixel is a row, and the sums are laid out as [tile, pixel, channel].
         let multiply_taps = |e: &mut Self, panels: Var| {
-            let recipes = e.tap_recipes(&matrices, &position_bytes);
             e.repeat(9, |e, tap| {
                 e.repeat(outputs.length.ceil_div(width), |e, panel| {
                     let from = e.at(panels, &panel * &panel_bytes);
                     let to = e.at(transformed, &panel * &position_bytes);
-                    e.recover_tap((recipes, &tap), (from, to), channels * width);
+                    e.recover_tap(tile, &tap, (from, to), channels * width);
                 });
                 e.each(&tiles, |e| {
                     e.repeat(tile * tile, |e, output| {
@@ -179,12 +178,12 @@ impl Emitter<'_> {
 
         self.tasks(&[block.clone(), group.clone()], |e, starts| {
             e.when(starts, |e| {
-                let outliers = e.count_outliers(stencil, tile, &tiles, &place);
-                e.b.store(is_direct, outliers);
+                e.find_outliers(stencil, tile, (&tiles, &place), is_direct);
+                let outliers = e.b.load(Type::I32, Access::at(is_direct, 0));
                 let none = e.b.compare_to(CompareOp::Eq, outliers, 0);
                 e.when(none, transform_input);
             });
-            let outliers = e.b.load(Type::I32, is_direct);
+            let outliers = e.b.load(Type::I32, Access::at(is_direct, 0));
             let direct = e.b.compare_to(CompareOp::Ne, outliers, 0);
             let panels = e.at(weights, Dim::from(&group) * (columns / width) * &panel_bytes);
             e.branch(direct, |e, direct| {
