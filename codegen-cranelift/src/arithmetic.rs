@@ -3,7 +3,7 @@
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::{self, InstBuilder, Value, types};
 use tensorkiln_ir::Isa;
-use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Dot, Lane, UnaryOp, Var};
+use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Count, Dot, Lane, UnaryOp, Var};
 
 use crate::translate::{Parts, Translator, part_type};
 
@@ -14,6 +14,24 @@ impl Translator<'_> {
             UnaryOp::Floor => this.builder.ins().floor(a),
             UnaryOp::Ceil => this.builder.ins().ceil(a),
             UnaryOp::Nearest => this.builder.ins().nearest(a),
+        })
+    }
+
+    pub(crate) fn count(&mut self, count: Count, a: Var) -> Parts {
+        self.each([a], |this, [a]| match count {
+            Count::Ones => this.builder.ins().popcnt(a),
+            Count::LeadingZeros => this.builder.ins().clz(a),
+            Count::TrailingZeros => this.builder.ins().ctz(a),
+        })
+    }
+
+    pub(crate) fn mask_bits(&mut self, mask: Var) -> Value {
+        let none = self.builder.ins().iconst(types::I64, 0);
+        self.parts(mask).into_iter().zip(0..).fold(none, |lower, (part, number)| {
+            let bits = self.builder.ins().vhigh_bits(types::I32, part);
+            let bits = self.builder.ins().uextend(types::I64, bits);
+            let placed = self.builder.ins().ishl_imm_u(bits, 4 * number);
+            self.builder.ins().bor(lower, placed)
         })
     }
 

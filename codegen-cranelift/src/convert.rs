@@ -16,6 +16,9 @@ impl Translator<'_> {
         if conversion == Conversion::Half {
             return self.each([a], |this, [a]| this.widen_half(a, part));
         }
+        if conversion == Conversion::ToHalf {
+            return self.each([a], |this, [a]| this.narrow_half(a, part));
+        }
         if to.lanes == 1 || from.lane.bits() == 32 && to.lane.bits() == 32 {
             return self.each([a], |this, [a]| this.convert_part(a, part, signed));
         }
@@ -57,15 +60,59 @@ impl Translator<'_> {
         }
     }
 
+    fn repeated_word(&mut self, ty: ir::Type, word: u32) -> Value {
+        match ty.is_vector() {
+            true => self.vector_constant(ty, [word; 4]),
+            false => self.builder.ins().iconst(ty, i64::from(word)),
+        }
+    }
+
+    /// `below` where the integer `a` is less than `limit`, and elsewhere `other`.
+    fn if_below(&mut self, a: Value, limit: Value, below: Value, other: Value) -> Value {
+        let is_below = self.builder.ins().icmp(IntCC::SignedLessThan, a, limit);
+        match self.builder.func.dfg.value_type(a).is_vector() {
+            true => self.builder.ins().bitselect(is_below, below, other),
+            false => self.builder.ins().select(is_below, below, other),
+        }
+    }
+
+    fn narrow_half(&mut self, a: Value, ty: ir::Type) -> Value {
+        let floats = self.builder.func.dfg.value_type(a);
+        let [low, half, rebias, infinite, quiet, normal, nan] =
+            [0x7fff_ffff, 126 << 23, 0xc800_0fff, 0x7c00, 0x7e00, 113 << 23, 0x7f80_0001]
+                .map(|word| self.repeated_word(ty, word));
+        let bits = self.cast(ty, a);
+        let magnitude = self.builder.ins().band(bits, low);
+        let kept = self.builder.ins().ushr_imm_u(magnitude, 13);
+        let [one, fraction] = [1, 0x3ff].map(|word| self.repeated_word(ty, word));
+        // The exponent's new bias comes with just under half a unit, and an odd last bit adds the rest.
+        let (odd, biased) =
+            (self.builder.ins().band(kept, one), self.builder.ins().iadd(magnitude, rebias));
+        let rounded = self.builder.ins().iadd(biased, odd);
+        let rounded = self.builder.ins().ushr_imm_u(rounded, 13);
+        let large = self.builder.ins().smin(rounded, infinite);
+        // Adding a half rounds a small value at a subnormal's last place.
+        let [positive, addend] = [magnitude, half].map(|word| self.cast(floats, word));
+        let aligned = self.builder.ins().fadd(positive, addend);
+        let aligned = self.cast(ty, aligned);
+        let small = self.builder.ins().isub(aligned, half);
+        let payload = self.builder.ins().band(kept, fraction);
+        let (number, other) = (
+            self.if_below(magnitude, normal, small, large),
+            self.builder.ins().bor(payload, quiet),
+        );
+        let unsigned = self.if_below(magnitude, nan, number, other);
+        let sign = self.builder.ins().bxor(bits, magnitude);
+        let sign = self.builder.ins().ushr_imm_u(sign, 16);
+        self.builder.ins().bor(unsigned, sign)
+    }
+
     /// A subnormal `f16` goes by way of an integer, so that no flushing mode can touch it.
     fn widen_half(&mut self, a: Value, to: ir::Type) -> Value {
         let ty = self.builder.func.dfg.value_type(a);
         let words = [0x7fff, 0x8000, 0x400, 0x7c00, 112 << 23, 103 << 23];
         let [low, sign, normal, infinite, rebias, unit] =
-            words.map(|word: u32| match ty.is_vector() {
-                true => self.vector_constant(ty, [word; 4]),
-                false => self.builder.ins().iconst(ty, i64::from(word)),
-            });
+            words.map(|word| self.repeated_word(ty, word));
         let (magnitude, sign) = (self.builder.ins().band(a, low), self.builder.ins().band(a, sign));
         let (count, unit) = (self.builder.ins().fcvt_from_sint(to, magnitude), self.cast(to, unit));
         let small = self.builder.ins().fmul(count, unit);
@@ -74,11 +121,7 @@ impl Translator<'_> {
         let finite = self.builder.ins().iadd(shifted, rebias);
         let mut bits = self.builder.ins().iadd(finite, rebias);
         for (limit, below) in [(infinite, finite), (normal, small)] {
-            let is_below = self.builder.ins().icmp(IntCC::SignedLessThan, magnitude, limit);
-            bits = match ty.is_vector() {
-                true => self.builder.ins().bitselect(is_below, below, bits),
-                false => self.builder.ins().select(is_below, below, bits),
-            };
+            bits = self.if_below(magnitude, limit, below, bits);
         }
         let sign = self.builder.ins().ishl_imm_u(sign, 16);
         let bits = self.builder.ins().bor(bits, sign);

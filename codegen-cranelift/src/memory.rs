@@ -4,7 +4,7 @@
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::{self, InstBuilder, MemFlagsData, Value, types};
 use tensorkiln_ir::Isa;
-use tensorkiln_ir::kernel::{Access, Memory, Type, Var};
+use tensorkiln_ir::kernel::{Access, Lane, Memory, Type, Var};
 
 use crate::translate::{Parts, Translator, arguments, part_count, part_lanes, part_type};
 
@@ -55,6 +55,28 @@ impl Translator<'_> {
                 *part = this.builder.ins().insertlane(*part, scalar, (lane % width) as u8);
             }
         })
+    }
+
+    pub(crate) fn gather(&mut self, memory: Memory, address: Var, indices: Var, ty: Type) -> Parts {
+        let (base, width) = (self.scalar(address), part_lanes(ty));
+        let mut parts = Parts::new();
+        for lane in 0..ty.lanes {
+            let mut index = self.extract(indices, lane);
+            if self.ty(indices).lane == Lane::I32 {
+                index = self.builder.ins().sextend(types::I64, index);
+            }
+            let scale = i64::from(memory.bytes(ty.lane).ilog2());
+            let distance = self.builder.ins().ishl_imm_u(index, scale);
+            let address = self.builder.ins().iadd(base, distance);
+            let scalar = self.load_lane(Lanes { ty, memory, address, offset: 0, stride: 1 }, 0);
+            match parts.get_mut(lane / width) {
+                Some(part) => {
+                    *part = self.builder.ins().insertlane(*part, scalar, (lane % width) as u8)
+                }
+                None => parts.push(self.builder.ins().scalar_to_vector(part_type(ty), scalar)),
+            }
+        }
+        parts
     }
 
     pub(crate) fn store(&mut self, access: &Access, value: Var) {

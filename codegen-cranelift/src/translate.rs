@@ -205,6 +205,8 @@ impl<'a> Translator<'a> {
                     .collect()
             }
             Inst::Unary(op, a) => self.unary(op, a),
+            Inst::Count(count, a) => self.count(count, a),
+            Inst::MaskBits(mask) => vec![self.mask_bits(mask)],
             Inst::Binary(op, a, b) => self.binary(op, a, b),
             Inst::Fma(a, b, c) => {
                 self.each([a, b, c], |this, [a, b, c]| this.builder.ins().fma(a, b, c))
@@ -221,6 +223,7 @@ impl<'a> Translator<'a> {
             Inst::Shuffle(a, b, ref lanes) => self.shuffle(a, b, lanes),
             Inst::Dot(dot, sum, a, b) => self.each([sum, a, b], |this, parts| this.dot(dot, parts)),
             Inst::Load(ref access) => self.load(access, ty),
+            Inst::Gather(memory, address, indices) => self.gather(memory, address, indices, ty),
             Inst::LoadVolatile(address) => {
                 let address = self.scalar(address);
                 vec![self.builder.ins().atomic_load(

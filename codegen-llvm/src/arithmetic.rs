@@ -1,6 +1,6 @@
 //! Instructions that work lane by lane. Each case that LLVM leaves undefined is spelled out.
 
-use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Conversion, Lane, Type, UnaryOp, Var};
+use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Conversion, Count, Lane, Type, UnaryOp, Var};
 
 use crate::translate::{Operand, Translator, suffix, type_name, vector};
 
@@ -14,6 +14,16 @@ impl Translator<'_> {
         };
         let (name, a) = (format!("{name}.{}", suffix(self.ty(a))), self.get(a));
         self.intrinsic(&a.ty, &name, &[&a])
+    }
+
+    pub(crate) fn count(&mut self, count: Count, a: Var) -> Operand {
+        let (a, zero_is_poison) = (self.get(a), Operand::new("i1", false));
+        let (name, operands) = match count {
+            Count::Ones => ("ctpop", &[&a][..]),
+            Count::LeadingZeros => ("ctlz", &[&a, &zero_is_poison][..]),
+            Count::TrailingZeros => ("cttz", &[&a, &zero_is_poison][..]),
+        };
+        self.intrinsic(&a.ty, &format!("{name}.{}", a.ty), operands)
     }
 
     pub(crate) fn binary(&mut self, op: BinaryOp, a: Var, b: Var) -> Operand {
@@ -97,6 +107,7 @@ impl Translator<'_> {
         let opcode = match (from.lane, to.lane) {
             _ if conversion == Conversion::Bits => "bitcast",
             _ if conversion == Conversion::Half => return self.widen_half(&a, from, to),
+            _ if conversion == Conversion::ToHalf => return self.narrow_half(&a, from, to),
             (Lane::F32, Lane::F64) => "fpext",
             (Lane::F64, Lane::F32) => "fptrunc",
             (Lane::F32 | Lane::F64, _) => return self.saturate(&a, from, to, signed),
@@ -136,6 +147,42 @@ impl Translator<'_> {
         let sign = self.apply("shl", &sign, &word(16));
         let bits = self.apply("or", &bits, &sign);
         self.cast("bitcast", &bits, &floats)
+    }
+
+    fn narrow_half(&mut self, a: &Operand, from: Type, to: Type) -> Operand {
+        let (words, masks) = (type_name(to), type_name(Lane::Mask.by(to.lanes)));
+        if self.isa.has_fma() {
+            let of =
+                |lane: &str| if to.lanes == 1 { lane.to_owned() } else { vector(to.lanes, lane) };
+            let half = self.cast("fptrunc", a, &of("half"));
+            let bits = self.cast("bitcast", &half, &of("i16"));
+            return self.cast("zext", &bits, &words);
+        }
+        let word = |bits: u64| Operand::constant(to, bits);
+        let bits = self.cast("bitcast", a, &words);
+        let magnitude = self.apply("and", &bits, &word(0x7fff_ffff));
+        let kept = self.apply("lshr", &magnitude, &word(13));
+        // The exponent's new bias comes with just under half a unit, and an odd last bit adds the rest.
+        let (odd, biased) =
+            (self.apply("and", &kept, &word(1)), self.apply("add", &magnitude, &word(0xc800_0fff)));
+        let rounded = self.apply("add", &biased, &odd);
+        let normal = self.apply("lshr", &rounded, &word(13));
+        // Adding a half rounds a small value at a subnormal's last place.
+        let positive = self.cast("bitcast", &magnitude, &a.ty);
+        let aligned = self.apply("fadd", &positive, &Operand::constant(from, 126 << 23));
+        let aligned = self.cast("bitcast", &aligned, &words);
+        let small = self.apply("sub", &aligned, &word(126 << 23));
+        let payload = self.apply("and", &kept, &word(0x3ff));
+        let mut half = self.apply("or", &payload, &word(0x7e00));
+        for (limit, below) in [(0x7f80_0001, word(0x7c00)), (143 << 23, normal), (113 << 23, small)]
+        {
+            let is_below =
+                self.emit(&masks, format_args!("icmp slt {magnitude}, {}", word(limit).name));
+            half = self.emit(&words, format_args!("select {is_below}, {below}, {half}"));
+        }
+        let sign = self.apply("xor", &bits, &magnitude);
+        let sign = self.apply("lshr", &sign, &word(16));
+        self.apply("or", &half, &sign)
     }
 
     /// A float as an integer. On x86 LLVM's own saturating conversion goes lane by lane.

@@ -59,7 +59,9 @@ pub(crate) fn plan_pointers(function: &Function) -> SecondaryMap<Var, Option<Poi
             Statement::Let(_, Inst::Load(access)) | Statement::Store(access, _) => {
                 Some(access.address)
             }
-            Statement::Prefetch(address) => Some(*address),
+            Statement::Prefetch(address) | Statement::Let(_, Inst::Gather(_, address, _)) => {
+                Some(*address)
+            }
             _ => None,
         };
         while let Some(address) = next.take().filter(|&address| pointers[address].is_none()) {
@@ -203,6 +205,26 @@ impl Translator<'_> {
             }),
         };
         self.cast(if access.memory.is_signed() { "sext" } else { "zext" }, &loaded, &type_name(ty))
+    }
+
+    /// By a load for each lane, as in the other back ends.
+    pub(crate) fn gather(
+        &mut self,
+        memory: Memory,
+        address: Var,
+        indices: Var,
+        ty: Type,
+    ) -> Operand {
+        let (lane, base) = (element(memory, ty).0, self.pointer(address, 0));
+        let (index_type, indices) = (lane_name(self.ty(indices).lane), self.get(indices));
+        let stored = vector(ty.lanes, lane);
+        let loaded = (0..ty.lanes).fold(Operand::new(&stored, "poison"), |earlier, at| {
+            let index = self.emit(index_type, format_args!("extractelement {indices}, i32 {at}"));
+            let pointer = self.emit("ptr", format_args!("getelementptr {lane}, {base}, {index}"));
+            let scalar = self.emit(lane, format_args!("load {lane}, {pointer}, align 1"));
+            self.emit(&stored, format_args!("insertelement {earlier}, {scalar}, i32 {at}"))
+        });
+        self.cast(if memory.is_signed() { "sext" } else { "zext" }, &loaded, &type_name(ty))
     }
 
     pub(crate) fn store(&mut self, access: &Access, value: Var) {

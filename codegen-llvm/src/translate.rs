@@ -299,6 +299,12 @@ impl Translator<'_> {
             Inst::Constant(bits) => Operand::constant(ty, bits),
             Inst::LaneNumbers => numbers(0..ty.lanes),
             Inst::Unary(op, a) => self.unary(op, a),
+            Inst::Count(count, a) => self.count(count, a),
+            Inst::MaskBits(mask) => {
+                let bits =
+                    self.cast("bitcast", &self.get(mask), &format!("i{}", self.ty(mask).lanes));
+                self.cast("zext", &bits, &name)
+            }
             Inst::Binary(op, a, b) => self.binary(op, a, b),
             Inst::Fma(a, b, c) => {
                 let operands = [a, b, c].map(|var| self.get(var));
@@ -323,6 +329,7 @@ impl Translator<'_> {
                 self.dot(dot, ty.lanes, [sum, a, b].map(|var| self.get(var)))
             }
             Inst::Load(ref access) => self.load(access, ty),
+            Inst::Gather(memory, address, indices) => self.gather(memory, address, indices, ty),
             Inst::LoadVolatile(address) => {
                 let address = self.cast("inttoptr", &self.get(address), "ptr");
                 self.emit(

@@ -31,6 +31,7 @@ fn widths(opcode: Opcode) -> Vec<u8> {
 fn takes_immediate(name: &str) -> bool {
     let stems = ["Vround", "Vcmp", "Vpinsr", "Vpextr", "Vinsert", "Vextract", "Vshufps", "Kshift"];
     let names = [
+        "Vcvtps2ph",
         "Vpermilps",
         "Vpermpd",
         "Vblendps",

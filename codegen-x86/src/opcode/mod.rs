@@ -94,6 +94,8 @@ impl Opcode {
         let form = self.form();
         let first = if evex { form.evex } else { form.vex };
         let step = (width.ilog2() - form.narrowest.ilog2()) as usize;
+        // Between the widths of this one lies its form for a 64-bit result.
+        let step = if self == Self::Vmovmskps { 2 * step } else { step };
         Code::try_from(first as usize + step).unwrap_or(Code::INVALID)
     }
 

@@ -47,6 +47,9 @@ opcodes! {
     SarImm 4 "G:G" [TIED] Sar_rm32_imm8 INVALID;
     Sarx 4 "G:GG" [] VEX_Sarx_r32_rm32_r32 INVALID;
     Bzhi 4 "G:GG" [] VEX_Bzhi_r32_rm32_r32 INVALID;
+    Popcnt 4 "G:G" [FOLDS] Popcnt_r32_rm32 INVALID;
+    Lzcnt 4 "G:G" [FOLDS] Lzcnt_r32_rm32 INVALID;
+    Tzcnt 4 "G:G" [FOLDS] Tzcnt_r32_rm32 INVALID;
     Cmp 4 ":GG" [FOLDS] Cmp_r32_rm32 INVALID;
     CmpImm 4 ":G" [FOLDS] Cmp_rm32_imm32 INVALID;
     CmpImm8 4 ":G" [FOLDS] Cmp_rm32_imm8 INVALID;
@@ -249,6 +252,7 @@ opcodes! {
     Vcvttps2qq 16 "V:H" [FOLDS] INVALID EVEX_Vcvttps2qq_xmm_k1z_xmmm64b32;
     Vcvttps2uqq 16 "V:H" [FOLDS] INVALID EVEX_Vcvttps2uqq_xmm_k1z_xmmm64b32;
     Vcvtpd2ps 16 "H:V" [FOLDS] VEX_Vcvtpd2ps_xmm_xmmm128 EVEX_Vcvtpd2ps_xmm_k1z_xmmm128b64;
+    Vcvtps2ph 16 "H:V" [] VEX_Vcvtps2ph_xmmm64_xmm_imm8 EVEX_Vcvtps2ph_xmmm64_k1z_xmm_imm8;
     Vcvttpd2dq 16 "H:V" [FOLDS] VEX_Vcvttpd2dq_xmm_xmmm128 EVEX_Vcvttpd2dq_xmm_k1z_xmmm128b64;
     Vcvttpd2udq 16 "H:V" [FOLDS] INVALID EVEX_Vcvttpd2udq_xmm_k1z_xmmm128b64;
     Vcvtqq2ps 16 "H:V" [FOLDS] INVALID EVEX_Vcvtqq2ps_xmm_k1z_xmmm128b64;
@@ -289,6 +293,7 @@ opcodes! {
     Vpshufb 16 "V:VV" [FOLDS] VEX_Vpshufb_xmm_xmm_xmmm128 EVEX_Vpshufb_xmm_k1z_xmm_xmmm128;
     Vblendps 16 "V:VV" [FOLDS] VEX_Vblendps_xmm_xmm_xmmm128_imm8 INVALID;
     Vblendvps 16 "V:VVV" [FOLDS] VEX_Vblendvps_xmm_xmm_xmmm128_xmm INVALID;
+    Vmovmskps 16 "D:V" [] VEX_Vmovmskps_r32_xmm INVALID;
     Vblendmps 16 "V:VV" [FOLDS] INVALID EVEX_Vblendmps_xmm_k1z_xmm_xmmm128b32;
     Vblendmpd 16 "V:VV" [FOLDS] INVALID EVEX_Vblendmpd_xmm_k1z_xmm_xmmm128b64;
 

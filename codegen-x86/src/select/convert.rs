@@ -46,14 +46,33 @@ impl Selector<'_> {
         }
     }
 
+    /// The low halves of the lanes of `a` side by side, if that is how they came.
+    pub fn packed_halves(&self, a: Var) -> Option<Regs> {
+        let came_packed = match self.definitions[a]? {
+            kernel::Inst::Load(access) => access.memory.bytes(Lane::I32) == 2,
+            inst => matches!(inst, kernel::Inst::Convert(Conversion::ToHalf, _)),
+        };
+        self.other_forms.get(&a).filter(|_| came_packed).cloned()
+    }
+
+    /// The `f16` of each lane as an `i32`, and the same packed.
+    pub fn narrow_halves(&mut self, a: Var) -> (Regs, Option<Regs>) {
+        let part = Lane::I32.by(self.part(self.ty(a)).lanes);
+        // The immediate asks for the nearest, whatever the thread's rounding mode.
+        let packed = self.each([a], |s, [a]| s.op_with(Vcvtps2ph, width_of(part).max(16), &[a], 0));
+        let extend = |&halves| match part.lanes {
+            1 => {
+                let word = self.op(VmovdOut, 4, &[halves]);
+                self.op(Movzx16, 4, &[word])
+            }
+            _ => self.extend(halves, Memory::U16, part),
+        };
+        (packed.iter().map(extend).collect(), Some(packed))
+    }
+
     fn widen_halves(&mut self, a: Var) -> Regs {
         let part = self.part(self.ty(a));
-        let loaded = match self.definitions[a] {
-            Some(kernel::Inst::Load(access)) if access.memory.bytes(Lane::I32) == 2 => {
-                self.other_forms.get(&a).cloned()
-            }
-            _ => None,
-        };
+        let loaded = self.packed_halves(a);
         let packed = loaded.unwrap_or_else(|| match part.lanes {
             1 => self.each([a], |s, [a]| s.op(Vmovd, 4, &[a])),
             _ => self.each([a], |s, [a]| s.pack(a, Memory::U16, part)),

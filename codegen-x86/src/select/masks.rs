@@ -148,6 +148,25 @@ impl Selector<'_> {
         self.op_with(AndImm, 4, &[bits], 1)
     }
 
+    pub fn mask_bits(&mut self, mask: Var) -> Reg {
+        let part = self.part(self.ty(mask));
+        let placed = self.parts(mask).into_iter().enumerate().map(|(number, lanes)| {
+            let mut bits = match self.machine.has_avx512() {
+                true => self.op(KmovwOut, 16, &[lanes]),
+                false => self.op(Vmovmskps, width_of(part), &[lanes]),
+            };
+            if self.machine.has_avx512() && part.lanes < 16 {
+                bits = self.op_with(AndImm, 4, &[bits], (1 << part.lanes) - 1);
+            }
+            match (number * part.lanes) as i32 {
+                0 => bits,
+                first => self.op_with(ShlImm, 8, &[bits], first),
+            }
+        });
+        let placed: Regs = placed.collect();
+        placed[1..].iter().fold(placed[0], |lower, &bits| self.op(Or, 8, &[lower, bits]))
+    }
+
     /// A part of `ty` as lanes of a vector register, which only a mask register is not.
     pub fn as_lanes(&mut self, part: Type, value: Reg) -> Reg {
         if self.class(part) == MASK { self.op(Vpmovm2d, width_of(part), &[value]) } else { value }

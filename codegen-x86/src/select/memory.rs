@@ -42,7 +42,7 @@ impl Selector<'_> {
         (self.scalar(var), 1)
     }
 
-    fn based(&self, var: Var) -> Address {
+    pub fn based(&self, var: Var) -> Address {
         match self.program.constant(self.scalar(var)) {
             Some(&Constant::Slot(offset)) => Address::at(Base::Slots, offset),
             _ => Address::at(Base::Reg(self.scalar(var)), 0),
@@ -260,6 +260,12 @@ impl Selector<'_> {
                 );
             }
             return self.store_scalar(ty.lane, access.memory, address, self.scalar(value));
+        }
+        if let Some(halves) =
+            self.packed_halves(value).filter(|_| access.memory.bytes(ty.lane) == 2)
+        {
+            let spans = self.spans(access, ty);
+            return spans.iter().zip(halves).for_each(|(span, part)| self.store_span(span, part));
         }
         for (span, part) in self.spans(access, ty).iter().zip(self.parts(value)) {
             let packed = self.pack(part, access.memory, self.part(ty));

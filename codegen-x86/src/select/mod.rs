@@ -14,6 +14,7 @@ mod control;
 mod convert;
 mod counted;
 mod dot;
+mod gather;
 mod lanes;
 mod masks;
 mod memory;
@@ -63,7 +64,7 @@ struct Selector<'a> {
     machine: Machine,
     program: Program,
     values: SecondaryMap<Var, Regs>,
-    /// A narrow load before it was extended, or a mask as 64-bit lanes gave it.
+    /// Narrow lanes before they were extended, or a mask as 64-bit lanes gave it.
     other_forms: FxHashMap<Var, Regs>,
     definitions: SecondaryMap<Var, Option<&'a kernel::Inst>>,
     /// How many loops enclose each definition.
@@ -238,6 +239,8 @@ impl<'a> Selector<'a> {
                 .map(|at| self.words(width_of(part), |lane| (at * part.lanes + lane) as u32))
                 .collect(),
             Unary(op, a) => self.each([a], |s, [a]| s.unary(op, part, a)),
+            Count(count, a) => all(self.count(count, a)),
+            MaskBits(mask) => all(self.mask_bits(mask)),
             Binary(op, a, b) if self.class(ty) == GENERAL => all(self.scalar_binary(op, a, b)),
             Binary(op, a, b) => self.vector_binary(op, a, b),
             Fma(a, b, c) => self.multiply_add(a, b, c),
@@ -250,6 +253,7 @@ impl<'a> Selector<'a> {
             Shuffle(a, b, ref picks) => self.shuffle(a, b, picks),
             Dot(dot, sum, a, b) => self.each([sum, a, b], |s, parts| s.dot(dot, part, parts)),
             Load(ref access) => self.load(access, ty),
+            Gather(memory, address, indices) => self.gather(memory, address, indices, ty),
             LoadVolatile(address) => all(self.load_volatile(address)),
             SlotAddress(slot) => all(self.constant(self::Constant::Slot(self.slots[slot]))),
             FunctionAddress(ref name) => all(self.symbol_address(Symbol::Function(name.clone()))),
@@ -267,6 +271,7 @@ impl<'a> Selector<'a> {
                 let extend = |&packed| self.extend(packed, access.memory, self.part(ty));
                 (packed.iter().map(extend).collect(), Some(packed))
             }
+            &kernel::Inst::Convert(kernel::Conversion::ToHalf, a) => self.narrow_halves(a),
             _ => (self.inst(inst, ty), None),
         };
         self.other_forms.extend(other_form.map(|form| (var, form)));

@@ -1,6 +1,6 @@
 //! Integers in general registers, and the tests that branches and conditional moves make.
 
-use tensorkiln_ir::kernel::{self, BinaryOp, CompareOp, Lane, Var};
+use tensorkiln_ir::kernel::{self, BinaryOp, CompareOp, Count, Lane, Var};
 
 use super::{Selector, is_long, width_of};
 use crate::opcode::Condition;
@@ -92,6 +92,15 @@ impl Selector<'_> {
                 self.choose(test, a, b)
             }
         }
+    }
+
+    pub fn count(&mut self, count: Count, a: Var) -> Reg {
+        let opcode = match count {
+            Count::Ones => Popcnt,
+            Count::LeadingZeros => Lzcnt,
+            Count::TrailingZeros => Tzcnt,
+        };
+        self.op(opcode, width_of(self.ty(a)), &[self.scalar(a)])
     }
 
     fn divide(&mut self, width: u8, a: Reg, b: Reg) -> Reg {

@@ -56,7 +56,7 @@ impl Selector<'_> {
         };
         let parts = (0..ty.lanes).step_by(lanes).map(|first| {
             let words: Words = (first * each..(first + lanes) * each).map(word).collect();
-            self.gather(&words)
+            self.collect_words(&words)
         });
         parts.collect()
     }
@@ -67,7 +67,7 @@ impl Selector<'_> {
         self.pick_lanes(parts, from, Lane::I32.by(ty.lanes), |lane| 2 * lane)
     }
 
-    fn gather(&mut self, words: &[Word]) -> Reg {
+    fn collect_words(&mut self, words: &[Word]) -> Reg {
         let (count, half) = (words.len(), words.len() / 2);
         if is_piece(words) {
             return self.piece(words[0].0, words[0].1, count);
@@ -82,7 +82,7 @@ impl Selector<'_> {
             }
         }
         if sources.len() > 1 && count > 4 && words.chunks(half).all(is_piece) {
-            let halves = [0, half].map(|first| self.gather(&words[first..first + half]));
+            let halves = [0, half].map(|first| self.collect_words(&words[first..first + half]));
             return self.join(halves, half);
         }
         match sources[..] {

@@ -147,14 +147,30 @@ impl Generator<'_> {
         self.b.plus(cut, least)
     }
 
+    fn memory(&mut self, ty: Type) -> Memory {
+        let narrow = [Memory::I8, Memory::U8, Memory::I16, Memory::U16];
+        let is_narrow = ty.lane == Lane::I32 && self.dice.below(2) == 0;
+        if is_narrow { self.dice.pick(&narrow) } else { Memory::Whole }
+    }
+
+    /// From the start or back from the end of a memory, often with its first or last element.
+    fn gather(&mut self, ty: Type) -> Inst {
+        let (memory, (base, bytes)) = (self.memory(ty), self.dice.pick(&self.memories));
+        let count = 1 << (bytes / memory.bytes(ty.lane)).ilog2();
+        let lane = self.dice.pick(&[Lane::I32, Lane::I64]);
+        let any = self.value(lane.by(ty.lanes));
+        match self.dice.below(2) {
+            0 => Inst::Gather(memory, base, self.b.immediate(BinaryOp::And, any, count - 1)),
+            _ => {
+                let end = self.b.plus(base, bytes as i64);
+                Inst::Gather(memory, end, self.b.immediate(BinaryOp::Or, any, -count))
+            }
+        }
+    }
+
     /// It often touches the first or the last byte of its memory.
     fn access(&mut self, ty: Type, loads: bool) -> Access {
-        let narrow = [Memory::I8, Memory::U8, Memory::I16, Memory::U16];
-        let memory = if ty.lane == Lane::I32 && self.dice.below(2) == 0 {
-            self.dice.pick(&narrow)
-        } else {
-            Memory::Whole
-        };
+        let memory = self.memory(ty);
         let ((base, bytes), size) = (self.dice.pick(&self.memories), memory.bytes(ty.lane));
         let mut access = Access { memory, ..Access::at(base, 0) };
         match self.dice.below(if ty.lanes > 1 { 6 } else { 1 }) {
@@ -217,6 +233,9 @@ impl Generator<'_> {
         match self.dice.below(4) {
             0 if from.bits() == ty.lane.bits() => Inst::Convert(Conversion::Bits, self.exact(a)),
             1 if (from, ty.lane) == (Lane::I32, Lane::F32) => Inst::Convert(Conversion::Half, a),
+            1 if (from, ty.lane) == (Lane::F32, Lane::I32) => {
+                Inst::Convert(Conversion::ToHalf, self.exact(a))
+            }
             // Bochs takes the floats from 2^63 to 2^64 to be out of a `u64`'s range.
             _ if is_emulated() && from.is_float() && ty.lane == Lane::I64 => {
                 Inst::Convert(Conversion::Signed, a)
@@ -249,7 +268,13 @@ impl Generator<'_> {
     fn inst(&mut self, ty: Type) -> Inst {
         let (float, vector, lanes) =
             (ty.lane.is_float(), ty.lanes > 1, self.dice.pick(&self.widths[1..]));
-        match self.dice.below(14) {
+        match self.dice.below(15) {
+            14 if vector && ty.lane != Lane::Mask => self.gather(ty),
+            0 | 1 if ty == Type::I64 => Inst::MaskBits(self.value(Lane::Mask.by(lanes))),
+            2 if ty == Type::I32 || ty == Type::I64 => {
+                let counts = [Count::Ones, Count::LeadingZeros, Count::TrailingZeros];
+                Inst::Count(self.dice.pick(&counts), self.value(ty))
+            }
             0 if float => {
                 let ops = [UnaryOp::Sqrt, UnaryOp::Floor, UnaryOp::Ceil, UnaryOp::Nearest];
                 Inst::Unary(self.dice.pick(&ops), self.value(ty))

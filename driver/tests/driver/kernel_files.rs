@@ -247,7 +247,7 @@ macro_rules! files {
 }
 
 files! {
-    calls compare compare_unsigned control convert count_constant count_variable divide dot fail
-    float_binary float_bits fma integer_binary known_values lanes masks narrow_store rounding shift
-    shuffle sqrt stride widen_f16
+    bit_counts calls compare compare_unsigned control convert count_constant count_variable divide
+    dot fail float_binary float_bits fma gather integer_binary known_values lanes mask_bits masks
+    narrow_f16 narrow_store rounding shift shuffle sqrt stride widen_f16
 }

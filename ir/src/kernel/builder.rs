@@ -7,8 +7,8 @@
 use cranelift_entity::{EntitySet, SecondaryMap};
 use rustc_hash::FxHashMap;
 
-use super::{Access, BinaryOp, Block, Callee, Carried, CompareOp, Conversion, Function};
-use super::{Inst, Lane, Statement, Type, Var};
+use super::{Access, BinaryOp, Block, Callee, Carried, CompareOp, Conversion, Count, Function};
+use super::{Inst, Lane, Memory, Statement, Type, Var};
 
 #[derive(Default)]
 struct Scope {
@@ -185,6 +185,25 @@ impl Builder {
         self.pure(Inst::Select(mask, if_true, if_false), self.ty(if_true))
     }
 
+    /// See [`Inst::MaskBits`].
+    pub fn mask_bits(&mut self, mask: Var) -> Var {
+        self.pure(Inst::MaskBits(mask), Type::I64)
+    }
+
+    /// Whether any lane of a mask is true; a scalar is itself.
+    pub fn any(&mut self, mask: Var) -> Var {
+        if self.ty(mask).lanes == 1 {
+            return mask;
+        }
+        let bits = self.mask_bits(mask);
+        self.compare_to(CompareOp::Ne, bits, 0)
+    }
+
+    /// See [`Count`].
+    pub fn count(&mut self, count: Count, a: Var) -> Var {
+        self.pure(Inst::Count(count, a), self.ty(a))
+    }
+
     /// See [`Conversion`].
     pub fn convert(&mut self, conversion: Conversion, a: Var, lane: Lane) -> Var {
         let ty = self.ty(a);
@@ -236,6 +255,11 @@ impl Builder {
     pub fn load(&mut self, ty: Type, access: Access) -> Var {
         let access = self.fold_access(access, ty);
         self.pinned(Inst::Load(access), ty)
+    }
+
+    /// An [`Inst::Gather`] of `lane`s, here and now.
+    pub fn gather(&mut self, lane: Lane, memory: Memory, address: Var, indices: Var) -> Var {
+        self.pinned(Inst::Gather(memory, address, indices), lane.by(self.ty(indices).lanes))
     }
 
     /// Loads memory that has its final contents for the rest of the nearest barrier block, and
@@ -351,26 +375,6 @@ impl Builder {
         };
         self.push(statement);
         outcome
-    }
-
-    /// Runs `body` for each index from `start`, by `step`, below `end`.
-    pub fn each(&mut self, start: Var, end: Var, step: i64, body: impl FnOnce(&mut Self, Var)) {
-        let (open, index, _) = self.open_for(start, end, step, &[]);
-        body(self, index);
-        self.end(open, &[]);
-    }
-
-    /// Runs `body` if `condition` holds.
-    pub fn when(&mut self, condition: Var, body: impl FnOnce(&mut Self)) {
-        match self.as_int(condition) {
-            Some(0) => {}
-            _ => {
-                let mut open = self.open_if(condition);
-                body(self);
-                self.otherwise(&mut open, &[]);
-                self.end(open, &[]);
-            }
-        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! What each instruction does to the bits of one lane. The caller drops bits past the lane's width.
 
-use super::{BinaryOp, CompareOp, Conversion, Dot, Lane, UnaryOp};
+use super::{BinaryOp, CompareOp, Conversion, Count, Dot, Lane, UnaryOp};
 
-fn signed(lane: Lane, bits: u64) -> i64 {
+pub(super) fn signed(lane: Lane, bits: u64) -> i64 {
     if lane == Lane::I32 { (bits as i32).into() } else { bits as i64 }
 }
 
@@ -24,6 +24,14 @@ pub(super) fn unary(op: UnaryOp, lane: Lane, a: u64) -> u64 {
         UnaryOp::Nearest => f64::round_ties_even,
     };
     rounded(lane, function(float(lane, a)))
+}
+
+pub(super) fn count(count: Count, lane: Lane, a: u64) -> u64 {
+    u64::from(match count {
+        Count::Ones => a.count_ones(),
+        Count::LeadingZeros => a.leading_zeros() - (64 - lane.bits()),
+        Count::TrailingZeros => a.trailing_zeros().min(lane.bits()),
+    })
 }
 
 pub(super) fn binary(op: BinaryOp, lane: Lane, a: u64, b: u64) -> u64 {
@@ -79,6 +87,9 @@ pub(super) fn convert(conversion: Conversion, from: Lane, to: Lane, bits: u64) -
         _ if conversion == Conversion::Bits => bits,
         _ if conversion == Conversion::Half => {
             half::f16::from_bits(bits as u16).to_f32().to_bits().into()
+        }
+        _ if conversion == Conversion::ToHalf => {
+            half::f16::from_f32(f32::from_bits(bits as u32)).to_bits().into()
         }
         (true, Lane::I32, true) => real as i32 as u64,
         (true, Lane::I32, false) => (real as u32).into(),

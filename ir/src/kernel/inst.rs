@@ -13,6 +13,15 @@ pub enum UnaryOp {
     Nearest,
 }
 
+/// Which bits of a scalar integer are counted. The count has its type; 0 has as many zeros as bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Count {
+    Ones,
+    LeadingZeros,
+    TrailingZeros,
+}
+
 /// An operation on two operands, of the result's type. Integers wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
@@ -62,6 +71,9 @@ pub enum Conversion {
     Bits,
     /// From the `f16` in the low half of an `i32` to the `f32` of the same value.
     Half,
+    /// From an `f32` to the nearest `f16`, ties to even, zero-extended to an `i32`. A NaN keeps its
+    /// sign and its leading bits, and becomes quiet.
+    ToHalf,
 }
 
 /// How the two `i32` factors of a dot product are split into smaller integers. Only the last
@@ -122,6 +134,8 @@ pub enum Inst {
     LaneNumbers,
     /// See [`UnaryOp`].
     Unary(UnaryOp, Var),
+    /// See [`Count`].
+    Count(Count, Var),
     /// See [`BinaryOp`].
     Binary(BinaryOp, Var, Var),
     /// `a * b + c` on floats, rounded once.
@@ -130,6 +144,8 @@ pub enum Inst {
     Compare(CompareOp, Var, Var),
     /// Of (mask with as many lanes, if true, if false).
     Select(Var, Var, Var),
+    /// The `i64` whose bit `k` is lane `k` of a vector of masks. Its other bits are 0.
+    MaskBits(Var),
     /// See [`Conversion`].
     Convert(Conversion, Var),
     /// A scalar in every lane.
@@ -144,6 +160,9 @@ pub enum Inst {
     Dot(Dot, Var, Var, Var),
     /// See [`Access`].
     Load(Access),
+    /// Of (address, signed `i32` or `i64` indices): a vector with, in each lane, the element that
+    /// its index counts from the address. Every lane is read.
+    Gather(Memory, Var, Var),
     /// An `i32` that another thread may be writing, read anew each time.
     LoadVolatile(Var),
     /// The address of a stack slot.
@@ -159,6 +178,8 @@ impl Inst {
     pub fn for_each_operand(&self, mut visit: impl FnMut(Var)) {
         match *self {
             Self::Unary(_, a)
+            | Self::Count(_, a)
+            | Self::MaskBits(a)
             | Self::Convert(_, a)
             | Self::Splat(a)
             | Self::Extract(a, _)
@@ -166,6 +187,7 @@ impl Inst {
             Self::Binary(_, a, b)
             | Self::Compare(_, a, b)
             | Self::Insert(a, b, _)
+            | Self::Gather(_, a, b)
             | Self::Shuffle(a, b, _) => [a, b].into_iter().for_each(visit),
             Self::Fma(a, b, c) | Self::Select(a, b, c) | Self::Dot(_, a, b, c) => {
                 [a, b, c].into_iter().for_each(visit);

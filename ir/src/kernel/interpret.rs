@@ -5,7 +5,7 @@
 
 use cranelift_entity::SecondaryMap;
 
-use super::evaluate::{binary, compare, convert, dot, fma, unary};
+use super::evaluate::{binary, compare, convert, count, dot, fma, signed, unary};
 use super::{Access, Block, Callee, Carried, Function, Inst, Module, Statement, Type, Var};
 use crate::{Error, Result, bail, ensure};
 
@@ -205,6 +205,14 @@ impl<'a> Interpreter<'a> {
         let lane_of = |var: Var| frame.function.types[var].lane;
         let mut places = match inst {
             Inst::Load(access) => frame.places(access, ty).0,
+            &Inst::Gather(memory, address, indices) => {
+                let size = memory.bytes(ty.lane) as i64;
+                let distance = |&index| signed(lane_of(indices), index).wrapping_mul(size);
+                let distances = frame.values[indices].iter().map(distance);
+                distances
+                    .map(|distance| frame.scalar(address).wrapping_add_signed(distance))
+                    .collect()
+            }
             _ => Vec::new(),
         }
         .into_iter();
@@ -215,6 +223,8 @@ impl<'a> Interpreter<'a> {
                 Inst::Constant(bits) => bits,
                 Inst::LaneNumbers => at as u64,
                 Inst::Unary(op, a) => unary(op, ty.lane, get(a)),
+                Inst::Count(kind, a) => count(kind, ty.lane, get(a)),
+                Inst::MaskBits(a) => frame.values[a].iter().rfold(0, |bits, lane| bits << 1 | lane),
                 Inst::Binary(op, a, b) => binary(op, ty.lane, get(a), get(b)),
                 Inst::Fma(a, b, c) => fma(ty.lane, [a, b, c].map(get)),
                 Inst::Compare(op, a, b) => compare(op, lane_of(a), get(a), get(b)).into(),
@@ -230,7 +240,7 @@ impl<'a> Interpreter<'a> {
                     a.get(pick).copied().unwrap_or_else(|| b[pick - a.len()])
                 }
                 Inst::Dot(kind, sum, a, b) => dot(kind, [sum, a, b].map(get)),
-                Inst::Load(Access { memory, .. }) => {
+                Inst::Load(Access { memory, .. }) | Inst::Gather(memory, ..) => {
                     let size = memory.bytes(ty.lane);
                     let bits = places.next().map_or(Ok(0), |address| self.read(address, size))?;
                     let unused = if memory.is_signed() { 64 - 8 * size } else { 0 };

@@ -6,6 +6,7 @@
 //! Addresses are `i64`, and no access assumes any alignment.
 
 mod builder;
+mod control;
 mod evaluate;
 mod fold;
 mod inst;
@@ -18,7 +19,7 @@ mod walk;
 use cranelift_entity::{PrimaryMap, entity_impl};
 
 pub use builder::{Builder, Open};
-pub use inst::{Access, BinaryOp, CompareOp, Conversion, Dot, Inst, Memory, UnaryOp};
+pub use inst::{Access, BinaryOp, CompareOp, Conversion, Count, Dot, Inst, Memory, UnaryOp};
 pub use interpret::Interpreter;
 pub use walk::Import;
 

@@ -283,6 +283,12 @@ impl<'a> Parser<'a> {
                 Inst::Shuffle(a, b, self.after("[", |this| this.list("]", Self::number))?.into())
             }
             "load" => Inst::Load(self.access()?),
+            "gather" => {
+                let name = self.next()?;
+                let Some(memory) = word(name) else { bail!("`{name}` is not a kind of memory") };
+                self.vars().map(|[address, indices]| Inst::Gather(memory, address, indices))?
+            }
+            "mask_bits" => Inst::MaskBits(self.var()?),
             "load_volatile" => Inst::LoadVolatile(self.var()?),
             "slot_address" => Inst::SlotAddress(self.number()?),
             "function_address" => Inst::FunctionAddress(self.next()?.to_owned()),
@@ -290,6 +296,7 @@ impl<'a> Parser<'a> {
             _ if let Some(op) = word(name) => Inst::Unary(op, self.var()?),
             _ if let Some(op) = word(name) => self.vars().map(|[a, b]| Inst::Binary(op, a, b))?,
             _ if let Some(op) = word(name) => self.vars().map(|[a, b]| Inst::Compare(op, a, b))?,
+            _ if let Some(count) = word(name) => Inst::Count(count, self.var()?),
             _ if let Some(conversion) = word(name) => Inst::Convert(conversion, self.var()?),
             _ if let Some(dot) = word(name) => {
                 self.vars().map(|[sum, a, b]| Inst::Dot(dot, sum, a, b))?

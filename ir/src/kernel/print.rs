@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Access, BinaryOp, Block, Callee, Carried, CompareOp, Conversion, Dot, Function};
+use super::{
+    Access, BinaryOp, Block, Callee, Carried, CompareOp, Conversion, Count, Dot, Function,
+};
 use super::{Inst, Lane, Memory, Module, Statement, Type, UnaryOp, Var};
 
 /// An enum whose every variant is one word of the text.
@@ -32,7 +34,11 @@ words! {
         Xor "xor", Shl "shl", Shr "shr", ShrUnsigned "shr_unsigned"
     }
     CompareOp { Eq "eq", Ne "ne", Lt "lt", Le "le", LtUnsigned "lt_unsigned", LeUnsigned "le_unsigned" }
-    Conversion { Signed "convert", Unsigned "convert_unsigned", Bits "bitcast", Half "widen_f16" }
+    Count { Ones "count_ones", LeadingZeros "leading_zeros", TrailingZeros "trailing_zeros" }
+    Conversion {
+        Signed "convert", Unsigned "convert_unsigned", Bits "bitcast", Half "widen_f16",
+        ToHalf "narrow_f16"
+    }
     Dot { I16 "dot_i16", U8I8 "dot_u8_i8", I8 "dot_i8", U8I8Halves "dot_u8_i8_halves" }
     Memory { Whole "whole", I8 "i8", U8 "u8", I16 "i16", U16 "u16" }
 }
@@ -166,6 +172,8 @@ impl Function {
             }
             Inst::LaneNumbers => "lane_numbers".to_owned(),
             Inst::Unary(op, a) => format!("{op} {a}"),
+            Inst::Count(count, a) => format!("{count} {a}"),
+            Inst::MaskBits(a) => format!("mask_bits {a}"),
             Inst::Binary(op, a, b) => format!("{op} {a}, {b}"),
             Inst::Fma(a, b, c) => format!("fma {a}, {b}, {c}"),
             Inst::Compare(op, a, b) => format!("{op} {a}, {b}"),
@@ -177,6 +185,9 @@ impl Function {
             Inst::Shuffle(a, b, lanes) => format!("shuffle {a}, {b}, [{}]", list(lanes)),
             Inst::Dot(dot, sum, a, b) => format!("{dot} {sum}, {a}, {b}"),
             Inst::Load(access) => format!("load {access}"),
+            Inst::Gather(memory, address, indices) => {
+                format!("gather {memory} {address}, {indices}")
+            }
             Inst::LoadVolatile(address) => format!("load_volatile {address}"),
             Inst::SlotAddress(slot) => format!("slot_address {slot}"),
             Inst::FunctionAddress(name) => format!("function_address {name}"),

@@ -233,6 +233,11 @@ impl Verifier<'_> {
             Inst::Constant(bits) => bits <= u64::MAX >> (64 - lane.bits()),
             Inst::LaneNumbers => vector && lane == Lane::I32,
             Inst::Unary(_, a) => self.expect(&[a], ty).map(|()| float)?,
+            Inst::Count(_, a) => self.expect(&[a], ty).map(|()| number && !float && !vector)?,
+            Inst::MaskBits(a) => {
+                let from = self.ty(a)?;
+                from.lane == Lane::Mask && from.lanes > 1 && ty == Type::I64
+            }
             Inst::Binary(BinaryOp::Shl | BinaryOp::Shr | BinaryOp::ShrUnsigned, a, count) => {
                 self.expect(&[a], ty)?;
                 self.expect(&[count], lane.by(1)).map(|()| number && !float)?
@@ -259,6 +264,7 @@ impl Verifier<'_> {
                 let sizes_fit = match conversion {
                     Conversion::Bits => from.bits() == lane.bits(),
                     Conversion::Half => (from, lane) == (Lane::I32, Lane::F32),
+                    Conversion::ToHalf => (from, lane) == (Lane::F32, Lane::I32),
                     Conversion::Signed | Conversion::Unsigned => true,
                 };
                 number && from != Lane::Mask && from != lane && sizes_fit
@@ -282,6 +288,11 @@ impl Verifier<'_> {
                 self.expect(&[sum, a, b], ty).map(|()| vector && lane == Lane::I32)?
             }
             Inst::Load(ref access) => self.access(access, ty).map(|()| true)?,
+            Inst::Gather(memory, address, indices) => {
+                self.access(&Access { memory, ..Access::at(address, 0) }, ty)?;
+                let indices = self.ty(indices)?;
+                vector && indices.lanes == ty.lanes && matches!(indices.lane, Lane::I32 | Lane::I64)
+            }
             Inst::LoadVolatile(address) => {
                 self.expect(&[address], Type::I64).map(|()| ty == Type::I32)?
             }
