@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use tensorkiln_ir as ir;
+pub use tensorkiln_ir::ErrorKind;
 
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -13,6 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// ```
 /// let error = tensorkiln::Tensor::from_vec(vec![1.0f32], &[2]).unwrap_err();
 /// assert_eq!(error.to_string(), "the shape [2] needs 2 elements, not 1");
+/// assert_eq!(error.kind(), tensorkiln::ErrorKind::Invalid);
 /// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error(Arc<Details>);
@@ -25,19 +27,27 @@ struct Details {
 }
 
 impl Error {
-    /// An error that says `message`, such as an [`EnvFunc`](crate::EnvFunc) returns.
+    /// An [`ErrorKind::Invalid`] that says `message`, such as an [`EnvFunc`](crate::EnvFunc) returns.
     #[cold]
     pub fn new(message: impl fmt::Display) -> Self {
         ir::Error::new(message).into()
     }
 
+    /// An error of `kind` that says `message`.
+    #[cold]
+    pub fn of(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        ir::Error::of(kind, message).into()
+    }
+
+    /// What went wrong, for code that handles some errors differently from others.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.cause.kind()
+    }
+
     /// The input whose value decides a rank or an axis, if loading stopped for lack of it.
     /// [`LoadOptions::constant`](crate::LoadOptions::constant) gives such a value.
     pub fn needed_input(&self) -> Option<&str> {
-        match &self.0.cause {
-            ir::Error::NeedsValue(name) => Some(name),
-            _ => None,
-        }
+        self.0.cause.needed_input()
     }
 
     /// Puts `place` before the message.
@@ -75,7 +85,7 @@ impl std::error::Error for Error {}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::new(error)
+        ir::Error::from(error).into()
     }
 }
 
@@ -90,6 +100,6 @@ impl From<ir::Error> for Error {
 #[doc(hidden)]
 impl From<Error> for ir::Error {
     fn from(error: Error) -> Self {
-        if error.0.path.is_empty() { error.0.cause.clone() } else { Self::new(error) }
+        if error.0.path.is_empty() { error.0.cause.clone() } else { Self::of(error.kind(), error) }
     }
 }

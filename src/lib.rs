@@ -46,7 +46,7 @@ pub use aot::{Build, BuildReport, BuiltModel};
 pub use cancel::CancelToken;
 pub use dtype::{DType, Element, Number};
 pub use env_func::{Any, EnvFunc, EnvFuncBuilder};
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use function::{
     Action, CompiledFunction, KernelCall, KernelFn, Runner, Sequence, State, jit, jit_with,
     try_jit, try_jit_with,

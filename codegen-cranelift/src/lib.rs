@@ -27,7 +27,7 @@ use rustc_hash::FxHashMap;
 use target_lexicon::Triple;
 use tensorkiln_codegen_x86::compile_with_listing;
 use tensorkiln_ir::kernel::Module;
-use tensorkiln_ir::{Error, Isa, Result};
+use tensorkiln_ir::{Error, ErrorKind, Isa, Result};
 
 pub use link::Jit;
 
@@ -54,7 +54,7 @@ pub struct Compiled {
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
-    Error::new(format!("Cranelift failed: {cause}"))
+    Error::of(ErrorKind::Internal, format!("Cranelift failed: {cause}"))
 }
 
 impl<'a> Unit<'a> {

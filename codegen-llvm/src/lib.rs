@@ -17,7 +17,7 @@ use std::hash::Hash;
 
 use target_lexicon::{BinaryFormat, Triple};
 use tensorkiln_ir::kernel::{Module, Type};
-use tensorkiln_ir::{Error, Isa, Result, abi};
+use tensorkiln_ir::{Error, ErrorKind, Isa, Result, abi};
 
 use translate::type_name;
 
@@ -27,7 +27,8 @@ pub fn check_available() -> Result<()> {
 }
 
 fn unavailable() -> Error {
-    Error::new(
+    Error::of(
+        ErrorKind::Unsupported,
         "this build has no LLVM back end\n  help: install LLVM 22 (on Debian, llvm-22-dev), and \
          build with `--features llvm`",
     )

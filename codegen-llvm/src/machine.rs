@@ -14,7 +14,7 @@ use inkwell::module::{Linkage, Module};
 use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode};
 use inkwell::targets::{Target, TargetMachine, TargetTriple};
-use tensorkiln_ir::{Error, Result};
+use tensorkiln_ir::{Error, ErrorKind, Result};
 
 use crate::{Exported, Output, Unit};
 
@@ -30,7 +30,7 @@ pub(crate) fn version() -> (u32, u32, u32) {
 }
 
 fn failed(cause: impl ToString) -> Error {
-    Error::new(format!("LLVM failed: {}", cause.to_string()))
+    Error::of(ErrorKind::Internal, format!("LLVM failed: {}", cause.to_string()))
 }
 
 /// inkwell's own `create_module_from_ir` leaks the text with LLVM 22, which only borrows it.

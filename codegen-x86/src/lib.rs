@@ -14,7 +14,7 @@ mod select;
 
 pub use convention::Convention;
 use tensorkiln_ir::kernel::Function;
-use tensorkiln_ir::{Error, Isa, Result, ensure};
+use tensorkiln_ir::{Error, ErrorKind, Isa, Result, ensure};
 
 /// What code is generated for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -116,6 +116,9 @@ fn run(
     allocate::allocate(&program, machine, listing.is_some(), &mut context.0)
         .and_then(|allocation| encode::encode(&program, allocation, machine, listing))
         .map_err(|cause| {
-            Error::new(format!("the x86 encoder failed in {}: {cause}", function.name))
+            Error::of(
+                ErrorKind::Internal,
+                format!("the x86 encoder failed in {}: {cause}", function.name),
+            )
         })
 }

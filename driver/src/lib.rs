@@ -16,7 +16,7 @@ mod tiering;
 
 use std::sync::Arc;
 
-use tensorkiln_ir::{Graph, Program, Result, Target};
+use tensorkiln_ir::{ErrorKind, Graph, Program, Result, Target};
 
 pub use cache::{Cache, DEFAULT_CACHE_BYTES};
 pub use inspect::{Listing, explain, listing};
@@ -76,7 +76,9 @@ fn lower_on(
 /// Only builds with debug assertions pay for the verifier.
 fn verified(program: Program) -> Result<Program> {
     if cfg!(debug_assertions) {
-        program.verify().map_err(|error| error.at("the compiler made an invalid program"))?;
+        program.verify().map_err(|error| {
+            error.at("the compiler made an invalid program").with_kind(ErrorKind::Internal)
+        })?;
     }
     Ok(program)
 }

@@ -5,7 +5,6 @@
 //! writer left.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -28,8 +27,8 @@ pub struct Staging {
     files: Vec<(PathBuf, PathBuf)>,
 }
 
-fn cannot_write(path: &Path, cause: impl Display) -> Error {
-    Error::new(format!("cannot write {}: {cause}", path.display()))
+fn cannot_write(path: &Path, cause: impl Into<Error>) -> Error {
+    cause.into().at(format_args!("cannot write {}", path.display()))
 }
 
 impl Staging {
@@ -43,20 +42,24 @@ impl Staging {
     pub fn target(&self, path: &Path) -> Result<PathBuf> {
         let check = || {
             let Ok(target) = path.canonicalize() else {
-                let target = std::path::absolute(path).map_err(Error::new)?;
-                ensure!(target.parent().is_some_and(Path::is_dir), "its folder does not exist");
+                let target = std::path::absolute(path)?;
+                ensure!(
+                    target.parent().is_some_and(Path::is_dir),
+                    NotFound,
+                    "its folder does not exist"
+                );
                 return Ok(target);
             };
-            let earlier = target.metadata().map_err(Error::new)?;
-            ensure!(!earlier.is_dir(), "it is a folder");
-            ensure!(earlier.is_file(), "it is not a file");
+            let earlier = target.metadata()?;
+            ensure!(!earlier.is_dir(), Io, "it is a folder");
+            ensure!(earlier.is_file(), Io, "it is not a file");
             ensure!(!self.sources.contains(&target), "it is one of this command's own inputs");
             // A rename asks only for the right to write the folder.
             let is_denied = || {
                 let opened = File::options().write(true).open(&target);
                 opened.is_err_and(|cause| cause.kind() == ErrorKind::PermissionDenied)
             };
-            ensure!(!earlier.permissions().readonly() && !is_denied(), "it is read-only");
+            ensure!(!earlier.permissions().readonly() && !is_denied(), Io, "it is read-only");
             Ok(target)
         };
         check().map_err(|cause: Error| cannot_write(path, cause))
@@ -71,7 +74,7 @@ impl Staging {
         let target = self.target(path)?;
         let is_taken = path.is_symlink() && self.files.iter().any(|(_, other)| *other == target);
         ensure!(!is_taken, "cannot write {}: it is a link to another output", path.display());
-        let failed = |cause| cannot_write(path, cause);
+        let failed = |cause: io::Error| cannot_write(path, cause);
         let folder = target.parent().unwrap_or(&target);
         if !self.hidden.contains_key(folder) {
             self.hidden.insert(folder.to_owned(), HiddenFolder::new(folder).map_err(failed)?);

@@ -51,7 +51,7 @@ impl FileVersion {
     }
 
     fn check_against(&self, now: &Self, path: &Path) -> Result<()> {
-        ensure!(self == now, "{} changed while it was being loaded", path.display());
+        ensure!(self == now, Io, "{} changed while it was being loaded", path.display());
         Ok(())
     }
 }
@@ -59,10 +59,10 @@ impl FileVersion {
 impl Bytes {
     /// The contents of a file, aligned to a page. A write to it during the copy is an error.
     pub fn load(path: &Path, access: Access) -> Result<Self> {
-        let failed = |cause| Error::new(format!("cannot read {}: {cause}", path.display()));
+        let failed = |cause| Error::from(cause).at(format_args!("cannot read {}", path.display()));
         // Checked before opening, since opening a pipe would wait for a writer.
         let is_file = path.metadata().map_err(failed)?.is_file();
-        ensure!(is_file, "cannot read {}: it is not a file", path.display());
+        ensure!(is_file, Io, "cannot read {}: it is not a file", path.display());
         let file = File::open(path).map_err(failed)?;
         let metadata = file.metadata().map_err(failed)?;
         let length = metadata.len();

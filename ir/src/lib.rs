@@ -23,7 +23,7 @@ pub use bytes::{Bytes, WeakBytes};
 pub use dim::{Atom, Dim, Index, Symbol, Term};
 pub use dtype::{DType, Scalar};
 pub use encoding::Encoding;
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use file::{Access, FileVersion};
 pub use graph::{Graph, Node, Op, Origin, TensorType, Value};
 pub use program::Program;

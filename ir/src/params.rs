@@ -56,6 +56,7 @@ impl Header {
             words.map(u64::from_le_bytes);
         ensure!(
             version == VERSION,
+            Unsupported,
             "its format is version {version}, and this release reads {VERSION}"
         );
         let found = params.len() as u64;

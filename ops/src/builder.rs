@@ -187,7 +187,7 @@ impl Builder {
     /// Makes `condition` a guard, unless it is known to hold. It is an error if it cannot hold.
     pub fn require(&mut self, condition: Condition, message: impl std::fmt::Display) -> Result<()> {
         let origin = self.origin.clone();
-        self.guard(condition, || format!("{origin}: {message}"))
+        self.guard(condition, || format!("{origin}: {message}")).map_err(|_| self.error(message))
     }
 
     /// As [`Builder::require`], with a message that already names its origin.

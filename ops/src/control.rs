@@ -148,9 +148,10 @@ impl Builder {
     /// error, which becomes a fault only if that side is taken.
     pub fn branch(&mut self, condition: Value, bodies: [Result<Body>; 2]) -> Result<Vec<Value>> {
         let results = match &bodies {
-            [Err(error @ Error::NeedsValue(_)), _]
-            | [_, Err(error @ Error::NeedsValue(_))]
-            | [Err(error), Err(_)] => return Err(error.clone()),
+            [Err(error), _] | [_, Err(error)] if error.needed_input().is_some() => {
+                return Err(error.clone());
+            }
+            [Err(error), Err(_)] => return Err(error.clone()),
             [Ok(a), Ok(b)] => self.join_types(a, b)?,
             [Ok(only), Err(_)] | [Err(_), Ok(only)] => self.join_types(only, only)?,
         };

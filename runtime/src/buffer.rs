@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use memmap2::MmapMut;
 use tensorkiln_ir::abi::ALIGNMENT;
-use tensorkiln_ir::{Error, Result};
+use tensorkiln_ir::{Error, ErrorKind, Result};
 
 /// From this size on, lasting memory is mapped, so that freeing it gives it back to the system.
 const MAPPED_BYTES: usize = 256 << 10;
@@ -37,7 +37,7 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 fn exhausted(bytes: usize) -> Error {
-    Error::new(format!("cannot allocate {bytes} bytes: out of memory"))
+    Error::of(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes: out of memory"))
 }
 
 impl Buffer {

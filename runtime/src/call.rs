@@ -6,7 +6,7 @@
 use std::sync::atomic::AtomicI32;
 use std::time::Duration;
 
-use tensorkiln_ir::{Array, Bytes, DType, Error, Result, ensure};
+use tensorkiln_ir::{Array, Bytes, DType, Error, ErrorKind, Result, ensure};
 
 use crate::denormals::DenormalMode;
 use crate::executable::Axis;
@@ -114,7 +114,10 @@ impl Executable {
         };
         match status {
             0 => Ok(()),
-            _ => Err(context.failure(self.explain(status, host.evidence, &workspace.sizes))),
+            _ => {
+                let fault = self.explain(status, host.evidence, &workspace.sizes);
+                Err(context.failure(fault, host.evidence.finding))
+            }
         }
     }
 
@@ -124,7 +127,7 @@ impl Executable {
         let (kind, ports) =
             if outputs { ("outputs", &signature.outputs) } else { ("inputs", &signature.inputs) };
         let names: Vec<_> = ports.iter().map(|(name, _)| name).collect();
-        Error::new(format!("the function has {} {kind}, {names:?}, but got {given}", names.len()))
+        mismatch(format!("the function has {} {kind}, {names:?}, but got {given}", names.len()))
     }
 
     /// Says why `input` does not fit its position.
@@ -132,7 +135,7 @@ impl Executable {
     fn misfit(&self, position: usize, input: Input, sizes: &[i64]) -> Error {
         let (signature, shape) = (self.signature(), input.shape);
         let (name, ty) = &signature.inputs[position];
-        let describe = |problem: String| Error::new(format!("input {name:?} {problem}"));
+        let describe = |problem: String| mismatch(format!("input {name:?} {problem}"));
         if input.dtype != ty.dtype {
             return describe(format!("holds {}, but must hold {}", input.dtype, ty.dtype));
         }
@@ -152,7 +155,7 @@ impl Executable {
                 let (size, value) = (signature.sizes[at].name(), sizes[at]);
                 let message =
                     describe(format!("has shape {shape:?}, but {first:?} set {size} to {value}"));
-                return Error::TwoSizes { name: size.to_owned(), message: message.to_string() };
+                return Error::conflicting_sizes(size, message);
             }
         }
         describe(match input.bytes {
@@ -300,6 +303,10 @@ impl<'a> Prepared<'a> {
     }
 }
 
+pub(crate) fn mismatch(message: String) -> Error {
+    Error::of(ErrorKind::ArgumentMismatch, message)
+}
+
 #[cold]
 fn fence(bytes: &[u8], copies: &mut Vec<Buffer>) -> Result<usize> {
     let mut copy = Buffer::fenced(bytes.len())?;
@@ -317,7 +324,7 @@ fn bad_buffer(
     given: &[u8],
 ) -> Error {
     let (name, ty) = &executable.signature().outputs[output];
-    Error::new(match &workspace.outputs[output] {
+    mismatch(match &workspace.outputs[output] {
         Some((shape, bytes)) => format!(
             "output {name:?} is {}{shape:?}, of {bytes} bytes, but its buffer has {}",
             ty.dtype,

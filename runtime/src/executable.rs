@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tensorkiln_ir::abi::{self, BytesFn, EntryFn};
 use tensorkiln_ir::program::Signature;
-use tensorkiln_ir::{Bytes, Dim, Error, Program, Result, ensure};
+use tensorkiln_ir::{Bytes, Dim, Error, ErrorKind, Program, Result, ensure};
 
 use crate::lease::Shelf;
 use crate::{Buffer, Series, pool};
@@ -202,8 +202,10 @@ impl Executable {
     /// The error for a status other than 0.
     pub fn fault(&self, status: i32) -> Error {
         match self.program.faults.get((status as usize).wrapping_sub(1)) {
-            Some(message) => Error::new(message),
-            None => Error::new(format!("the program failed with status {status}")),
+            Some(message) => Error::of(ErrorKind::CheckFailed, message),
+            None => {
+                Error::of(ErrorKind::Internal, format!("the program failed with status {status}"))
+            }
         }
     }
 }

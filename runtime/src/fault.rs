@@ -1,7 +1,7 @@
 //! The error for a call that failed: the program's fixed message, with the numbers of this call.
 
-use tensorkiln_ir::Error;
 use tensorkiln_ir::abi::{Evidence, Finding};
+use tensorkiln_ir::{Error, ErrorKind};
 
 use crate::Executable;
 
@@ -25,10 +25,10 @@ impl Executable {
     /// The error for `status`, from a call with these values for the signature's sizes.
     #[cold]
     pub(crate) fn explain(&self, status: i32, evidence: Evidence, sizes: &[i64]) -> Error {
-        let mut message = self.fault(status).to_string();
         if evidence.finding == Finding::Nothing {
-            return Error::new(message);
+            return self.fault(status);
         }
+        let mut message = self.fault(status).to_string();
         let named = self.signature().sizes.iter().map(ToString::to_string).zip(sizes);
         let mentioned = named.filter(|(name, _)| message.contains(name));
         let values: Vec<String> =
@@ -37,6 +37,9 @@ impl Executable {
         if !values.is_empty() {
             message += &format!(" ({})", values.join(", "));
         }
-        Error::new(message)
+        match evidence.finding {
+            Finding::Index => Error::of(ErrorKind::IndexOutOfRange, message),
+            _ => Error::of(ErrorKind::CheckFailed, message),
+        }
     }
 }

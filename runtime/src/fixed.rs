@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicI32;
 
 use tensorkiln_ir::{DType, Error, Result, Symbol, TensorType, abi, ensure};
 
+use crate::call::mismatch;
 use crate::host::Context;
 use crate::series::fresh_seed;
 use crate::{Buffer, CallOptions, Executable, Input, Workspace};
@@ -172,13 +173,13 @@ impl FixedCall {
             false => ("inputs", &signature.inputs, &self.inputs, given.0),
         };
         let names: Vec<_> = ports.iter().map(|port| &all[port.position].0).collect();
-        Error::new(format!("the function has {} {kind}, {names:?}, but got {given}", names.len()))
+        mismatch(format!("the function has {} {kind}, {names:?}, but got {given}", names.len()))
     }
 }
 
 #[cold]
 fn misfit(kind: &str, all: &[(String, TensorType)], port: &Port, given: Input) -> Error {
-    Error::new(format!(
+    mismatch(format!(
         "{kind} {:?} is {}{:?} in {} bytes, but the runner is made for {}{:?}",
         all[port.position].0,
         given.dtype,

@@ -5,11 +5,12 @@
 
 use std::ffi::c_void;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 use std::{ptr, slice};
 
-use tensorkiln_ir::abi::{self, Host, Task, View};
-use tensorkiln_ir::{DType, Error, Result, ensure};
+use tensorkiln_ir::abi::{self, Finding, Host, Task, View};
+use tensorkiln_ir::{DType, Error, ErrorKind, Result, ensure};
 
 use crate::denormals::DenormalMode;
 use crate::recycler::Recycler;
@@ -88,10 +89,16 @@ impl<'a, 'b> Context<'a, 'b> {
         }
     }
 
+    /// The error of a call that ended with `fault`, for which a check left `finding`.
     #[cold]
-    pub(crate) fn failure(&mut self, fault: Error) -> Error {
+    pub(crate) fn failure(&mut self, fault: Error, finding: Finding) -> Error {
+        let is_cancelled =
+            self.options.cancel.is_some_and(|flag| flag.load(Ordering::Relaxed) != 0);
         match self.record().error.take() {
             Some(cause) => cause.at(fault),
+            None if is_cancelled && finding == Finding::Nothing => {
+                fault.with_kind(ErrorKind::Cancelled)
+            }
             None => fault,
         }
     }
@@ -112,7 +119,11 @@ impl<'a, 'b> Context<'a, 'b> {
             let held = self.record().temporaries.asked_bytes();
             let needed = (self.arena_bytes + held).saturating_add(bytes);
             let limit = settings.max_arena_bytes;
-            ensure!(needed <= limit, "this call needs {needed} bytes, but the limit is {limit}");
+            ensure!(
+                needed <= limit,
+                OutOfMemory,
+                "this call needs {needed} bytes, but the limit is {limit}"
+            );
         }
         let record = self.record();
         let Some((position, shape)) = output else {
@@ -214,7 +225,7 @@ unsafe extern "C" fn call(context: *mut c_void, call: *const abi::Call) -> i32 {
     });
     outcome.map_or_else(
         |error| {
-            context.record().error = Some(error);
+            context.record().error = Some(error.with_kind(ErrorKind::EnvFunc));
             1
         },
         |()| 0,

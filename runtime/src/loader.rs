@@ -43,7 +43,11 @@ impl LoadedObjects {
         for file in &files {
             let built = file.architecture();
             ensure!(file.kind() == ObjectKind::Relocatable, "not a relocatable object");
-            ensure!(built == here, "the object is for {built:?}, but this processor is {here:?}");
+            ensure!(
+                built == here,
+                Unsupported,
+                "the object is for {built:?}, but this processor is {here:?}"
+            );
         }
 
         // Every symbol has room for a stub. Code follows the stubs, and constants start a page.

@@ -96,6 +96,7 @@ impl Workspace {
         }
         ensure!(
             needed <= settings.max_arena_bytes,
+            OutOfMemory,
             "this call needs an arena of {needed} bytes, but the limit is {}",
             settings.max_arena_bytes
         );

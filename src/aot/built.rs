@@ -105,6 +105,7 @@ impl BuiltModel {
         for (port, buffer) in self.outputs.iter().zip(&*outputs) {
             ensure!(
                 port.dtype() == buffer.dtype,
+                ArgumentMismatch,
                 "the output {port} has a buffer of {}",
                 buffer.dtype
             );

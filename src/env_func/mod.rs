@@ -14,7 +14,7 @@ pub(crate) use in_graph::{Registered, answer};
 use tensorkiln_ir::ensure;
 
 use crate::exclusive::lock;
-use crate::{Error, Result, TensorType};
+use crate::{Error, ErrorKind, Result, TensorType};
 
 static REGISTRY: Mutex<BTreeMap<String, EnvFunc>> = Mutex::new(BTreeMap::new());
 
@@ -144,8 +144,9 @@ impl EnvFunc {
 
     /// Runs the function now. A panic in it becomes an error.
     pub fn call(&self, args: &[Any]) -> Result<Any> {
-        contain(|| (self.0.function)(args))
-            .map_err(|error| error.at(format_args!("EnvFunc {:?}", self.name())))
+        contain(|| (self.0.function)(args)).map_err(|cause| {
+            Error::of(ErrorKind::EnvFunc, format!("EnvFunc {:?}: {cause}", self.name()))
+        })
     }
 
     pub(crate) fn identity(&self) -> usize {

@@ -13,7 +13,8 @@ use crate::exclusive::lock;
 use crate::recent::Recent;
 use crate::tensor::{apply_many, origin};
 use crate::{
-    Error, Graph, Options, OutputBuffer, Port, Result, Tensor, TensorView, Variable, trace,
+    Error, ErrorKind, Graph, Options, OutputBuffer, Port, Result, Tensor, TensorView, Variable,
+    trace,
 };
 
 pub(super) struct Loaded {
@@ -61,7 +62,12 @@ impl Loaded {
     fn inline(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let Native { functions, variables, .. } = &*self.native;
         let taken = self.graph.inputs().len();
-        ensure!(taken == inputs.len(), "the function has {taken} inputs, but got {}", inputs.len());
+        ensure!(
+            taken == inputs.len(),
+            ArgumentMismatch,
+            "the function has {taken} inputs, but got {}",
+            inputs.len()
+        );
         trace::with(|trace| functions.iter().try_for_each(|function| trace.bind(function)))?;
         let state: Vec<Tensor> = variables.iter().map(Variable::get).collect();
         let operands = [inputs, &Vec::from_iter(&state)].concat();
@@ -170,11 +176,13 @@ impl CompiledFunction {
         for (position, (name, _)) in inputs.iter().enumerate() {
             ensure!(
                 names().any(|own| own == *name),
+                ArgumentMismatch,
                 "there is no input {name:?}; the inputs are {:?}",
                 Vec::from_iter(names())
             );
             ensure!(
                 inputs[..position].iter().all(|(other, _)| other != name),
+                ArgumentMismatch,
                 "input {name:?} is given twice"
             );
         }
@@ -186,7 +194,8 @@ impl CompiledFunction {
         let native = other.as_ref().unwrap_or(loaded.native()?);
         let ports = &native.compiled.signature().inputs;
         let find = |(name, _): &(String, _)| {
-            let missing = || Error::new(format!("input {name:?} is missing"));
+            let missing =
+                || Error::of(ErrorKind::ArgumentMismatch, format!("input {name:?} is missing"));
             given(name).map(TensorView::input).ok_or_else(missing)
         };
         let views = ports[..ports.len() - native.variables.len()].iter().map(find);

@@ -12,7 +12,8 @@ use crate::exclusive::lock;
 use crate::recent::Recent;
 use crate::tensor::{Data, Shape};
 use crate::{
-    CancelToken, EnvFunc, Error, Options, OutputBuffer, Result, Tensor, Variable, env_func,
+    CancelToken, EnvFunc, Error, ErrorKind, Options, OutputBuffer, Result, Tensor, Variable,
+    env_func,
 };
 
 /// What a node is taken to cost in memory. It only steers eviction.
@@ -86,10 +87,13 @@ impl Native {
 
     #[cold]
     fn with_help(&self, error: ir::Error) -> Error {
-        match &error {
-            ir::Error::TwoSizes { name, .. } if self.is_onnx => Error::new(format!(
-                "{error}\n  help: if the model uses this name for sizes that may differ, load it with LoadOptions::split_dim({name:?})"
-            )),
+        match error.conflicting_size() {
+            Some(name) if self.is_onnx => Error::of(
+                error.kind(),
+                format!(
+                    "{error}\n  help: if the model uses this name for sizes that may differ, load it with LoadOptions::split_dim({name:?})"
+                ),
+            ),
             _ => error.into(),
         }
     }
@@ -110,7 +114,13 @@ impl Native {
                 };
                 fits &= size.as_symbol().map_or(size.clone(), bind) == given as i64;
             }
-            ensure!(fits, "input {name:?} is {}{:?}, but must be {ty}", input.dtype, input.shape);
+            ensure!(
+                fits,
+                ArgumentMismatch,
+                "input {name:?} is {}{:?}, but must be {ty}",
+                input.dtype,
+                input.shape
+            );
         }
         Ok(signature.sizes.iter().filter_map(|size| sizes.get(size)?.as_const()).collect())
     }
@@ -194,6 +204,7 @@ impl Native {
         for ((name, ty), buffer) in ports.iter().zip(buffers) {
             ensure!(
                 ty.dtype == buffer.dtype.to_ir(),
+                ArgumentMismatch,
                 "output {name:?} is {ty}, but its buffer holds {}",
                 buffer.dtype
             );
@@ -255,7 +266,8 @@ impl Native {
 #[cold]
 fn miscount(kind: &str, ports: &[(String, ir::TensorType)], given: usize) -> Error {
     let names: Vec<_> = ports.iter().map(|(name, _)| name).collect();
-    Error::new(format!("the function has {} {kind}, {names:?}, but got {given}", names.len()))
+    let message = format!("the function has {} {kind}, {names:?}, but got {given}", names.len());
+    Error::of(ErrorKind::ArgumentMismatch, message)
 }
 
 /// Borrows each tensor as an input, computing it if need be.

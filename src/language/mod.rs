@@ -40,7 +40,11 @@ use self::vocabulary::Vocabulary;
 use crate::{CancelToken, Error, Options, Result};
 
 fn check_cancel() -> Result<()> {
-    ensure!(!CancelToken::current().is_some_and(|it| it.is_cancelled()), "the call was cancelled");
+    ensure!(
+        !CancelToken::current().is_some_and(|it| it.is_cancelled()),
+        Cancelled,
+        "the call was cancelled"
+    );
     Ok(())
 }
 

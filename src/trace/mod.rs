@@ -160,6 +160,7 @@ impl Trace {
             let earlier = self.sizes.entry(symbol.clone()).or_insert(given.into());
             ensure!(
                 *earlier == given as i64,
+                ArgumentMismatch,
                 "input {name:?} sets {symbol} to {given}, but it is {earlier} already"
             );
         }

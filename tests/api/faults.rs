@@ -26,6 +26,43 @@ fn a_fault_gives_its_numbers() -> Result<()> {
 }
 
 #[test]
+fn errors_have_kinds() -> Result<()> {
+    use ErrorKind::*;
+    let load = |text: &str| function(text, LoadOptions::new());
+    let refusal = |text: &str| load(text).unwrap_err().kind();
+    assert_eq!(Graph::load("no such model.onnx").unwrap_err().kind(), NotFound);
+    assert_eq!(Graph::load(".").unwrap_err().kind(), Io);
+    assert_eq!(Graph::from_bytes(b"no model").unwrap_err().kind(), Invalid);
+    assert_eq!(refusal("input x f32[2]\ny = Wobble(x)\noutput y"), Unsupported);
+    assert_eq!(refusal("input x f32[2]\ny = Relu(x) wobble=1\noutput y"), Unsupported);
+    assert_eq!(refusal("input x f32[2]\ninput z f32[3]\ny = Add(x, z)\noutput y"), Invalid);
+    let axis = "input x f32[2,3]\ninput axes i64[1]\ny = Unsqueeze(x, axes)\noutput y";
+    assert_eq!(refusal(axis), NeedsValue);
+
+    let add = load("input x f32[length]\nconst table f32[4] 1\ny = Add(x, table)\noutput y")?;
+    let fault = |inputs: &[Tensor]| add.call(inputs).unwrap_err().kind();
+    assert_eq!(fault(&[]), ArgumentMismatch);
+    assert_eq!(fault(&[Tensor::from([1i32])]), ArgumentMismatch);
+    assert_eq!(fault(&[vector(&[0.0; 3])]), CheckFailed);
+    let token = CancelToken::new();
+    token.cancel();
+    assert_eq!(token.scope(|| fault(&[vector(&[0.0; 4])])), Cancelled);
+
+    let lookup = jit(|ids: &Tensor| vector(&[1.0, 2.0]).take(0, ids));
+    assert_eq!(lookup.call(&Tensor::from([2i64])).unwrap_err().kind(), IndexOutOfRange);
+    let square = Tensor::from_vec(vec![0.0f32; 64 * 64], &[64, 64])?;
+    let chain = |x: &Tensor| x.matmul(x).matmul(x).matmul(x);
+    let limited = jit_with(chain, Options::new().max_arena_bytes(64));
+    assert_eq!(limited.call(&square).unwrap_err().kind(), OutOfMemory);
+    let failing = tensorkiln::EnvFunc::define("kinds.failing", |_| Err(Error::new("no")));
+    let failing = failing.results(|args| Ok(vec![TensorType::try_from(&args[0])?])).register()?;
+    assert_eq!(failing.call(&[]).unwrap_err().kind(), EnvFunc);
+    let caller = jit(move |x: &Tensor| failing.apply(&[x.into()]));
+    assert_eq!(caller.call(&square).unwrap_err().kind(), EnvFunc);
+    Ok(())
+}
+
+#[test]
 fn a_cancel_stops_a_call_with_no_loop_and_spares_the_state() -> Result<()> {
     let (token, calls) = (CancelToken::new(), Variable::new("calls", Tensor::scalar(0i32)));
     let (remote, counter) = (token.clone(), calls.clone());

@@ -19,12 +19,13 @@ pub fn write_files(
     files: &[(String, Vec<u8>)],
     sources: &[PathBuf],
 ) -> Result<Vec<PathBuf>> {
-    fs::create_dir_all(folder)
-        .map_err(|cause| Error::new(format!("cannot write {}: {cause}", folder.display())))?;
+    fs::create_dir_all(folder).map_err(|cause| {
+        Error::from(cause).at(format_args!("cannot write {}", folder.display()))
+    })?;
     let paths: Vec<_> = files.iter().map(|(name, _)| folder.join(name)).collect();
     let mut staging = Staging::sparing(sources);
     for ((_, contents), path) in files.iter().zip(&paths) {
-        staging.add(path, |out| out.write_all(contents).map_err(Error::new))?;
+        staging.add(path, |out| out.write_all(contents).map_err(Error::from))?;
     }
     staging.commit().map(|()| paths)
 }

@@ -12,6 +12,14 @@ use super::order::{Plan, plan};
 use super::question::Forks;
 use super::{Model, Options, Resolver, foreign, known, proto};
 
+/// In an origin, what follows the node that calls a function, before a node of that function.
+const CALL_SEPARATOR: &str = " > ";
+
+/// Whether `origin` is a node of a function that the node at `caller` calls.
+fn is_inside(origin: &str, caller: &str) -> bool {
+    origin.strip_prefix(caller).is_some_and(|rest| rest.starts_with(CALL_SEPARATOR))
+}
+
 /// What gives a node its meaning.
 pub enum Meaning<'m> {
     Function(&'m proto::Function),
@@ -173,9 +181,7 @@ impl<'m> Converter<'m> {
 
     /// Whether `error` ends the conversion of all graphs around it, and cannot become a fault.
     pub fn is_final(&self, error: &Error) -> bool {
-        matches!(error, Error::NeedsValue(_))
-            || self.forks.asked.is_some()
-            || self.converted > MAX_NODES
+        error.needed_input().is_some() || self.forks.asked.is_some() || self.converted > MAX_NODES
     }
 
     /// Runs `convert` with some names standing for other values.
@@ -212,12 +218,13 @@ impl<'m> Converter<'m> {
         self.forks.path.pop();
         self.holder = outer;
         // The builder's own errors, and those of a function's nodes, already name their node.
-        converted.map_err(|error| match error {
-            Error::Message(message) if message.starts_with(&here) => {
-                self.misfit |= message[here.len()..].starts_with(':');
-                Error::Message(message)
+        converted.map_err(|error| match error.place() {
+            Some(place) if place == here => {
+                self.misfit = true;
+                error
             }
-            unplaced => unplaced.at(here),
+            Some(place) if is_inside(place, &here) => error,
+            _ => error.at(here),
         })
     }
 
@@ -286,10 +293,10 @@ impl<'m> Converter<'m> {
             }
             Some(Meaning::Function(function)) => self.call(b, function, &node)?,
             Some(Meaning::Foreign(resolver)) => items(foreign::call(self, b, resolver, &node)?),
-            None => bail!("the operator is not supported"),
+            None => bail!(Unsupported, "the operator is not supported"),
         };
         if let Some(missing) = (results.len()..stored.outputs.len()).find(|&at| node.wants(at)) {
-            bail!("output {missing}, {:?}, is not supported", stored.outputs[missing]);
+            bail!(Unsupported, "output {missing}, {:?}, is not supported", stored.outputs[missing]);
         }
         for result in &mut results {
             if let Item::Tensor(x) = result {
@@ -320,7 +327,7 @@ impl<'m> Converter<'m> {
             scopes: Vec::new(),
             opsets: &function.opsets,
             attributes: node.attributes.read_all().iter().copied().chain(defaults).collect(),
-            caller: format!("{} > ", b.origin()),
+            caller: format!("{}{CALL_SEPARATOR}", b.origin()),
         };
         let outer = std::mem::replace(&mut self.frame, frame);
         let outputs = Outputs { names: &wanted, declared: &[], holder: None };

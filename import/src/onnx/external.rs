@@ -118,7 +118,7 @@ fn confined(model: &Path, location: &Path) -> Result<PathBuf> {
         "a location must be relative and free of `..`, to stay in the model's folder"
     );
     let resolve = |path: &Path| {
-        let failed = |cause| Error::new(format!("cannot read {}: {cause}", path.display()));
+        let failed = |cause| Error::from(cause).at(format_args!("cannot read {}", path.display()));
         path.canonicalize().map_err(failed)
     };
     let target = resolve(&folder_of(model).join(location))?;

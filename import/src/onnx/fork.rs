@@ -285,7 +285,7 @@ impl<'a, 'm> Fork<'a, 'm> {
         {
             return Err(converter.forks.ask(first));
         }
-        if let Error::NeedsValue(_) = first.why {
+        if first.why.needed_input().is_some() {
             return Err(first.why);
         }
         let declared: FxHashMap<&str, usize> = (self.outputs.declared.iter())

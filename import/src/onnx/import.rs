@@ -156,14 +156,17 @@ fn refuse_unknown<'m>(converter: &Converter<'m>, nodes: &[&'m proto::Node]) -> R
         let others = if *count > 1 { format!(" and {} more", count - 1) } else { String::new() };
         format!("{} (node {:?}{others})", name.escape_debug(), label(node))
     });
-    Err(Error::new(format!(
-        "{} not supported: {}\n  help: register an EnvFunc named {:?}",
-        if unknown.len() > 1 {
-            format!("{} operators are", unknown.len())
-        } else {
-            "1 operator is".into()
-        },
-        entries.collect::<Vec<_>>().join(", "),
-        operator_name(first),
-    )))
+    Err(Error::of(
+        tensorkiln_ir::ErrorKind::Unsupported,
+        format!(
+            "{} not supported: {}\n  help: register an EnvFunc named {:?}",
+            if unknown.len() > 1 {
+                format!("{} operators are", unknown.len())
+            } else {
+                "1 operator is".into()
+            },
+            entries.collect::<Vec<_>>().join(", "),
+            operator_name(first),
+        ),
+    ))
 }

@@ -21,7 +21,7 @@ pub fn constant(b: &Builder, x: Value) -> Result<Array> {
     }
     let sources = sources(graph, vec![x]);
     if let Some(port) = inputs(graph, &sources).min_by_key(|port| is_data(graph, port)) {
-        return Err(Error::NeedsValue(port.name.clone()));
+        return Err(Error::needs_value(&port.name));
     }
     let (mut arrays, mut work) = (FxHashMap::default(), 0usize);
     for value in sources {
@@ -78,7 +78,7 @@ pub fn needs_size(b: &Builder, what: &str, size: &Dim) -> Error {
             |&x: &Value| matches!(&graph[x].op, Op::DefineSize(own) if symbols.contains(own));
         let sources = sources(graph, graph.values().filter(defines).collect());
         return match inputs(graph, &sources).max_by_key(|port| is_data(graph, port)) {
-            Some(port) if !is_data(graph, port) => Error::NeedsValue(port.name.clone()),
+            Some(port) if !is_data(graph, port) => Error::needs_value(&port.name),
             _ => Error::new(format!("{what} depends on a size that only the data decides")),
         };
     }

@@ -166,10 +166,14 @@ fn declared(input: &proto::ValueInfo, taken: &FxHashSet<&str>) -> Result<Input> 
     let ty = input.ty.as_ref().ok_or_else(|| Error::new("it has no type"))?;
     let tensor = match ty {
         proto::Type { tensor: Some(tensor), .. } => tensor,
-        proto::Type { sequence: Some(_), .. } => bail!("sequences are not supported as inputs"),
-        proto::Type { map: Some(_), .. } => bail!("maps are not supported"),
-        proto::Type { optional: Some(_), .. } => bail!("optional inputs are not supported"),
-        _ => bail!("only dense tensors are supported as inputs"),
+        proto::Type { sequence: Some(_), .. } => {
+            bail!(Unsupported, "sequences are not supported as inputs")
+        }
+        proto::Type { map: Some(_), .. } => bail!(Unsupported, "maps are not supported"),
+        proto::Type { optional: Some(_), .. } => {
+            bail!(Unsupported, "optional inputs are not supported")
+        }
+        _ => bail!(Unsupported, "only dense tensors are supported as inputs"),
     };
     let size = |(position, axis): (usize, &proto::Axis)| match axis.size {
         Some(size @ 0..) => Dim::from(size),

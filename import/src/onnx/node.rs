@@ -28,8 +28,10 @@ impl Item {
         match *self {
             Self::Tensor(value) | Self::Dequantized(value, _) => Ok(value),
             Self::Absent => bail!("a tensor is missing"),
-            Self::Nibbles(_) => bail!("4-bit integers are supported only as weights to dequantize"),
-            Self::Sequence(_) => bail!("a sequence is not supported here"),
+            Self::Nibbles(_) => {
+                bail!(Unsupported, "4-bit integers are supported only as weights to dequantize")
+            }
+            Self::Sequence(_) => bail!(Unsupported, "a sequence is not supported here"),
         }
     }
 }
@@ -128,15 +130,15 @@ impl<'m> Node<'m> {
     /// Refuses the node if it has an input or an attribute that was neither read nor ignored.
     pub fn require_all_read(&self) -> Result<()> {
         if let Some((at, _)) = self.items.unread().find(|(_, item)| !matches!(item, Item::Absent)) {
-            bail!("input {at}, {:?}, is not supported", self.stored.inputs[at]);
+            bail!(Unsupported, "input {at}, {:?}, is not supported", self.stored.inputs[at]);
         }
         // ONNX keeps the first kind for tools' own notes. The second was a hint about memory.
         let is_note = |name: &str| name.starts_with("__") || name == "consumed_inputs";
         if let Some((_, (name, _))) = self.attributes.unread().find(|(_, (name, _))| !is_note(name))
         {
             let count = self.attributes.read_all().iter().filter(|(own, _)| own == name).count();
-            let fault = if count > 1 { "is given twice" } else { "is not supported" };
-            bail!("the attribute {name:?} {fault}");
+            ensure!(count <= 1, "the attribute {name:?} is given twice");
+            bail!(Unsupported, "the attribute {name:?} is not supported");
         }
         Ok(())
     }

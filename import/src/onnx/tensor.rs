@@ -23,9 +23,9 @@ pub fn dtype(code: i64) -> Result<DType> {
         21 | 22 => "4-bit integers",
         23 => "4-bit floats",
         25 | 26 => "2-bit integers",
-        _ => bail!("the element type number {code} is not supported"),
+        _ => bail!(Unsupported, "the element type number {code} is not supported"),
     };
-    bail!("tensors of {name} are not supported")
+    bail!(Unsupported, "tensors of {name} are not supported")
 }
 
 pub fn shape(dims: &[i64]) -> Result<Vec<usize>> {

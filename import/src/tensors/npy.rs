@@ -47,7 +47,10 @@ impl Header {
         let plain = descr.trim_start_matches(['<', '>', '|', '=']);
         let Some(dtype) = DType::ALL.into_iter().find(|&t| code(t).as_deref() == Some(plain))
         else {
-            bail!("the NumPy type {descr:?} is not supported; use bool, an integer or a float");
+            bail!(
+                Unsupported,
+                "the NumPy type {descr:?} is not supported; use bool, an integer or a float"
+            );
         };
         let column_major = match entry("fortran_order") {
             Some(flag) if flag.starts_with("True") => true,

@@ -33,7 +33,11 @@ pub fn read(bytes: &Bytes) -> Result<Vec<Entry>> {
     });
     let tensor = |name: &str, entry: &TensorInfo| {
         let Some(position) = DTYPES.iter().position(|&dtype| dtype == entry.dtype) else {
-            bail!("tensor {name:?} has the type {}, which is not supported", entry.dtype);
+            bail!(
+                Unsupported,
+                "tensor {name:?} has the type {}, which is not supported",
+                entry.dtype
+            );
         };
         let (start, end) = entry.data_offsets;
         let Some(contents) = bytes.slice(data + start..data + end) else {

@@ -148,7 +148,7 @@ impl Model {
 /// The error, less its last line if that is help that starts with `offer`, which is out of reach.
 pub fn without_help(error: Error, offer: &str) -> Error {
     match error.to_string().rsplit_once("\n  help: ") {
-        Some((cause, help)) if help.starts_with(offer) => Error::new(cause),
+        Some((cause, help)) if help.starts_with(offer) => Error::of(error.kind(), cause),
         _ => error,
     }
 }

@@ -44,6 +44,7 @@ pub(super) fn read(bytes: &Bytes) -> Result<Graph> {
     let (version, length, own) = (number(8, 4), number(16, 8), bytes.len() as u64);
     ensure!(
         version == u64::from(VERSION),
+        Unsupported,
         "the saved graph has format version {version}, and this release reads {VERSION}"
     );
     ensure!(own >= length, "the saved graph is cut short: it has {own} bytes of {length}");

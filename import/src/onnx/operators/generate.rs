@@ -55,7 +55,7 @@ fn constant(b: &mut Builder, node: &Node) -> Result<Item> {
     } else if let Some(numbers) = node.ints("value_ints")? {
         Array::vector(numbers.to_vec())
     } else {
-        bail!("the constant holds no numbers, and strings are not supported");
+        bail!(Unsupported, "the constant holds no numbers, and strings are not supported");
     };
     b.constant(array).map(Item::Tensor)
 }

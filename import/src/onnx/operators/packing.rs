@@ -111,7 +111,7 @@ fn dequantize(b: &mut Builder, node: &Node) -> Result<Value> {
     let format = node.text("format")?.ok_or_else(|| missing("format"))?;
     let named = |encoding: &Encoding| format.strip_prefix("gguf:") == Some(encoding.name());
     let Some(encoding) = Encoding::ALL.into_iter().find(named) else {
-        bail!("the format {format:?} is not supported");
+        bail!(Unsupported, "the format {format:?} is not supported");
     };
     let shape: Vec<Dim> = node.required_ints("shape")?.iter().map(|&size| size.into()).collect();
     let Some((columns, rows)) = shape.split_last() else { bail!("the shape must have an axis") };

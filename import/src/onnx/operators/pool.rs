@@ -181,7 +181,11 @@ fn max(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
 fn unpool(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, taps) = (node.input(0)?, kernel_shape(node)?);
     let mut shape = b.shape(x);
-    ensure!(node.attribute("dilations").is_none(), "the attribute \"dilations\" is not supported");
+    ensure!(
+        node.attribute("dilations").is_none(),
+        Unsupported,
+        "the attribute \"dilations\" is not supported"
+    );
     ensure!(shape.len() == 2 + taps.len(), "a window of {taps:?} does not fit {}", b.ty(x));
     for ((size, axis), taps) in
         shape[2..].iter_mut().zip(stated_sliding(node, taps.len())?).zip(taps)

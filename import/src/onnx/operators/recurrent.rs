@@ -67,7 +67,7 @@ impl Activation {
             "softplus" => b.softplus(x),
             "softsign" => softsign(b, x),
             "thresholdedrelu" => thresholded_relu(b, x, self.alpha),
-            other => bail!("the activation {other:?} is not supported"),
+            other => bail!(Unsupported, "the activation {other:?} is not supported"),
         }
     }
 }

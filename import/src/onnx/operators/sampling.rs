@@ -70,7 +70,12 @@ pub(super) fn corners(
     leading: &[Value],
     axes: &[Vec<Tap>],
 ) -> Result<Vec<Value>> {
-    ensure!((1..=4).contains(&axes.len()), "{} spatial axes are not supported", axes.len());
+    ensure!(
+        (1..=4).contains(&axes.len()),
+        Unsupported,
+        "{} spatial axes are not supported",
+        axes.len()
+    );
     let corner = |mut choice: usize| {
         let (mut indices, mut weight, mut inside) = (leading.to_vec(), of(1.0), None::<Formula>);
         for taps in axes {

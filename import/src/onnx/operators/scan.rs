@@ -17,7 +17,7 @@ fn scan<'m>(converter: &mut Converter<'m>, b: &mut Builder, node: &Node<'m>) -> 
         return scan_one(converter, b, node, &node.inputs()?).map(items);
     }
     // The first version has a batch axis before all others.
-    ensure!(node.optional(0)?.is_none(), "sequence_lens is not supported");
+    ensure!(node.optional(0)?.is_none(), Unsupported, "sequence_lens is not supported");
     let (batch, inputs) = (b.size(node.input(1)?, 0)?, tensors(&node.items.read_all()[1..])?);
     let mut step = |b: &mut Builder, at: &Dim, _: &[Value]| {
         let own =

@@ -58,7 +58,7 @@ fn an_input_that_decides_an_axis_is_asked_for() {
         y = ReduceSum(x, wide) keepdims=0
         output y",
     );
-    assert_eq!(import(&stored, &Options::default()), Err(Error::NeedsValue("axes".into())));
+    assert_eq!(import(&stored, &Options::default()), Err(Error::needs_value("axes")));
     let constants = vec![("axes".into(), array("i32[1] -1"))];
     let graph = import(&stored, &Options { constants, ..Options::default() }).unwrap();
     assert_same(

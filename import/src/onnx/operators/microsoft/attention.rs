@@ -40,7 +40,7 @@ fn unpadded(b: &mut Builder, mask: Value, keys: &Formula, batch: &Dim) -> Result
         }
         2 => of(b.unsqueeze(mask, 1).and_then(|mask| b.unsqueeze(mask, 1))?).gt(0),
         3 => of(b.unsqueeze(mask, 1)?).gt(0),
-        _ => bail!("the mask {} is not supported", b.ty(mask)),
+        _ => bail!(Unsupported, "the mask {} is not supported", b.ty(mask)),
     })
 }
 

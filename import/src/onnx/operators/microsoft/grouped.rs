@@ -90,7 +90,7 @@ fn grouped(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
         node,
         &["sliding_window_cache", "kv_cache_bit_width", "k_quant_type", "v_quant_type"],
     )?;
-    ensure!(node.int("smooth_softmax", -1)? != 1, "smooth_softmax is not supported");
+    ensure!(node.int("smooth_softmax", -1)? != 1, Unsupported, "smooth_softmax is not supported");
     let (heads, shared) = (node.count("num_heads", None)?, node.count("kv_num_heads", None)?);
     let (x, dtype) = (node.input(0)?, b.dtype(node.input(0)?));
     let mut parts = match node.optional(1)? {

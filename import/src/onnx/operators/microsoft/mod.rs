@@ -17,7 +17,7 @@ fn require_off(node: &Node, names: &[&str]) -> Result<()> {
             Some(text) => text == b"NONE",
             None => attribute.int.unwrap_or(0) == 0,
         });
-        ensure!(is_off, "the attribute {name:?} is not supported");
+        ensure!(is_off, Unsupported, "the attribute {name:?} is not supported");
     }
     Ok(())
 }

@@ -54,7 +54,7 @@ fn unary(
     node: &Node,
     work: fn(&mut Builder, &Node, Value) -> Result<Value>,
 ) -> Result<Value> {
-    ensure!(!node.flag("channels_last", false)?, "channels_last is not supported");
+    ensure!(!node.flag("channels_last", false)?, Unsupported, "channels_last is not supported");
     let result = floats(b, node, 0).and_then(|x| work(b, node, x))?;
     requantize(b, node, of(result), 3)
 }
@@ -101,9 +101,9 @@ fn matmul_bits(b: &mut Builder, node: &Node) -> Result<Value> {
     require_off(node, &["weight_prepacked"])?;
     // It is the least precision that is allowed, and floats have the most.
     node.ignore(&["accuracy_level"]);
-    ensure!(node.optional(4)?.is_none(), "g_idx is not supported");
+    ensure!(node.optional(4)?.is_none(), Unsupported, "g_idx is not supported");
     let (bits, block) = (node.count("bits", Some(4))?, node.count("block_size", None)?);
-    ensure!(matches!(bits, 2 | 4 | 8), "{bits} bits are not supported");
+    ensure!(matches!(bits, 2 | 4 | 8), Unsupported, "{bits} bits are not supported");
     let (depth, columns) = (Dim::from(node.count("K", None)?), Dim::from(node.count("N", None)?));
     let (x, blocks) = (widen(b, node.input(0)?)?, depth.ceil_div(block));
     let per_block = |b: &mut Builder, all: Value, each: usize| -> Result<Formula> {
