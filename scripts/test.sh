@@ -9,6 +9,7 @@ scripts/install-dependencies.sh
 export TENSORKILN_TEST_CROSS=1
 cargo test --locked --workspace --all-features "$@"
 if (($# == 0)); then
+    cargo test --locked --manifest-path runtime/loom/Cargo.toml
     # A few tests as older processors. scripts/long-tests.sh runs them all.
     scripts/emulated-tests.sh calls::env_funcs cache::tiering
 fi

@@ -2,11 +2,10 @@
 //! in any release.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use tensorkiln_driver as driver;
 use tensorkiln_ir as ir;
-use tensorkiln_runtime::Executable;
+use tensorkiln_runtime::{Executable, Timing};
 
 pub use crate::graph::ModelFile;
 use crate::{Build, CompiledFunction, DType, Dim, Graph, Options, Result, Tensor, TensorView};
@@ -62,7 +61,7 @@ pub fn executable(function: &CompiledFunction) -> Result<&Executable> {
 pub fn call_timed(
     function: &CompiledFunction,
     inputs: &[TensorView<'_>],
-    times: &mut [Duration],
+    times: &mut [Timing],
 ) -> Result<()> {
     function.call_timed(inputs, times)
 }

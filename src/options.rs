@@ -87,7 +87,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// Cranelift, on all cores, with no disk cache.
+    /// Cranelift, with a thread for each fast core, with no disk cache.
     pub fn new() -> Self {
         Self::default()
     }

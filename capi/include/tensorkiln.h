@@ -146,7 +146,7 @@ typedef struct tk_options tk_options;
 tk_error *tk_options_new(tk_options **out);
 /* Keys and their values:
  *   backend           cranelift (the default), llvm, tiered
- *   threads           the most that work on one call; the default is every core
+ *   threads           the most that work on one call; the default is one for each fast core
  *   dim.NAME          specialises the code to this value of a named size
  *   strict            true or false: round after each operation
  *   flush_denormals   true or false

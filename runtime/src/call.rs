@@ -54,9 +54,24 @@ pub struct CallOptions<'a> {
     pub host: Option<&'a HostFunction<'a>>,
     /// The call fails soon after this becomes other than 0.
     pub cancel: Option<&'a AtomicI32>,
-    /// For a program compiled for profiling: each call's time is added at its position in
+    /// For a program compiled for profiling: one for each of
     /// [`Program::calls`](tensorkiln_ir::Program::calls).
-    pub times: Option<&'a mut [Duration]>,
+    pub times: Option<&'a mut [Timing]>,
+}
+
+/// What is measured of one kernel call, which a loop may make many times.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timing {
+    /// Each time adds to it.
+    pub time: Duration,
+    /// The most pieces that threads were given to share, and 1 if it ran alone.
+    pub tasks: u64,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self { time: Duration::ZERO, tasks: 1 }
+    }
 }
 
 /// A call whose inputs fit, and whose sizes are known.

@@ -14,7 +14,7 @@ use tensorkiln_ir::{DType, Error, ErrorKind, Result, ensure};
 
 use crate::denormals::DenormalMode;
 use crate::recycler::Recycler;
-use crate::{Buffer, CallOptions, Executable, Input, Workspace, pool};
+use crate::{Buffer, CallOptions, Executable, Input, Timing, Workspace, pool};
 
 /// Runs the `EnvFunc` at a position in [`Program::host_calls`](tensorkiln_ir::Program::host_calls).
 pub type HostFunction<'a> = dyn Fn(usize, &[Input], &mut [HostOutput]) -> Result<()> + 'a;
@@ -113,6 +113,10 @@ impl<'a, 'b> Context<'a, 'b> {
         self.record.get_or_insert_default()
     }
 
+    fn timing(&mut self, call: usize) -> Option<&mut Timing> {
+        self.options.times.as_mut()?.get_mut(call)
+    }
+
     fn allocate(&mut self, bytes: usize, output: Option<(usize, Vec<usize>)>) -> Result<*mut u8> {
         let settings = self.executable.settings;
         if output.is_none() && settings.max_arena_bytes != usize::MAX {
@@ -147,8 +151,15 @@ unsafe fn values<'a, T>(start: *const T, count: usize) -> &'a [T] {
 }
 
 unsafe extern "C" fn parallel_for(context: *mut c_void, task: Task, job: *mut c_void, count: i64) {
-    // SAFETY: the table's context is a `Context`, and the program made the task for this job.
-    unsafe { pool::parallel_for((*context.cast::<Context>()).threads, task, job, count) }
+    // SAFETY: the table's context is a `Context`, which only this thread uses.
+    let context = unsafe { &mut *context.cast::<Context>() };
+    if let Some((call, _)) = context.record.as_ref().and_then(|record| record.running)
+        && let Some(timing) = context.timing(call)
+    {
+        timing.tasks = timing.tasks.max(count as u64);
+    }
+    // SAFETY: the program made the task for this job.
+    unsafe { pool::parallel_for(context.threads, task, job, count) }
 }
 
 unsafe extern "C" fn allocate(
@@ -184,9 +195,9 @@ unsafe extern "C" fn mark(context: *mut c_void, call: i64) {
     // SAFETY: the table's context is a `Context`, which only this thread uses.
     let context = unsafe { &mut *context.cast::<Context>() };
     if let Some((ended, start)) = context.record().running.take()
-        && let Some(time) = context.options.times.as_mut().and_then(|times| times.get_mut(ended))
+        && let Some(timing) = context.timing(ended)
     {
-        *time = time.saturating_add(start.elapsed());
+        timing.time = timing.time.saturating_add(start.elapsed());
     }
     context.record().running = usize::try_from(call).ok().map(|call| (call, Instant::now()));
 }

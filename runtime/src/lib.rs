@@ -26,7 +26,7 @@ mod workspace;
 
 pub use allocator::ExitOnExhaustion;
 pub use buffer::Buffer;
-pub use call::{CallOptions, Input, Prepared};
+pub use call::{CallOptions, Input, Prepared, Timing};
 pub use cpu::{host_cpu, host_supports};
 pub use executable::{Code, Executable, Settings};
 pub use externals::resolve_external;

@@ -2,10 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use tensorkiln_ir::{self as ir, ensure};
-use tensorkiln_runtime::Executable;
+use tensorkiln_runtime::{Executable, Timing};
 
 use super::native::{Native, inputs_of};
 use super::{CompiledFunction, Source, taken};
@@ -251,11 +250,7 @@ impl CompiledFunction {
         Ok(&self.loaded()?.native()?.compiled)
     }
 
-    pub(crate) fn call_timed(
-        &self,
-        inputs: &[TensorView<'_>],
-        times: &mut [Duration],
-    ) -> Result<()> {
+    pub(crate) fn call_timed(&self, inputs: &[TensorView<'_>], times: &mut [Timing]) -> Result<()> {
         self.loaded()?
             .native()?
             .call(None, inputs.iter().map(TensorView::input), Some(times))

@@ -1,12 +1,11 @@
 //! A graph as machine code, and running it on tensors, buffers and variables.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use smallvec::SmallVec;
 use tensorkiln_driver::{self as driver, Compiled};
 use tensorkiln_ir::{self as ir, ensure};
-use tensorkiln_runtime::{CallOptions, Executable, HostOutput, Input, Prepared, Workspace};
+use tensorkiln_runtime::{CallOptions, Executable, HostOutput, Input, Prepared, Timing, Workspace};
 
 use crate::exclusive::lock;
 use crate::recent::Recent;
@@ -148,7 +147,7 @@ impl Native {
         &'a self,
         workspace: Option<&'a mut Workspace>,
         inputs: impl ExactSizeIterator<Item = Input<'a>>,
-        times: Option<&mut [Duration]>,
+        times: Option<&mut [Timing]>,
     ) -> Result<Tensors> {
         let executable: &Executable = &self.compiled;
         let prepared = self.prepare(executable, workspace, inputs)?;
@@ -218,7 +217,7 @@ impl Native {
         executable: &Executable,
         prepared: Prepared<'_>,
         buffers: impl Iterator<Item = Option<&'b mut [u8]>>,
-        times: Option<&mut [Duration]>,
+        times: Option<&mut [Timing]>,
     ) -> Result<Vec<ir::Array>> {
         let host = |index: usize, inputs: &[Input], outputs: &mut [HostOutput]| {
             Ok(env_func::answer(

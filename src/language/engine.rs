@@ -1,10 +1,8 @@
 //! Runs a decoder's two programs, prefill and decode, over the key-value cache that they share.
 
-use std::time::Duration;
-
 use memmap2::MmapMut;
 use tensorkiln_driver::Compiled;
-use tensorkiln_driver::runtime::{CallOptions, Input};
+use tensorkiln_driver::runtime::{CallOptions, Input, Timing};
 use tensorkiln_import::decoder::{Checkpoint, Inference, Mode, NodeList, inference_graph};
 use tensorkiln_ir::program::Call;
 use tensorkiln_ir::{DType, ensure};
@@ -23,7 +21,7 @@ struct Cache {
 }
 
 /// Told each call of a kernel, and its time.
-pub type Record<'a> = dyn FnMut(&Call, Duration) + 'a;
+pub type Record<'a> = dyn FnMut(&Call, Timing) + 'a;
 
 pub struct Engine {
     prefill: Compiled,
@@ -138,7 +136,7 @@ impl Engine {
         }
         let program = if block.len() == 1 { &self.decode } else { &self.prefill };
         let calls = if record.is_some() { program.program().calls() } else { Vec::new() };
-        let mut times = vec![Duration::ZERO; calls.len()];
+        let mut times = vec![Timing::default(); calls.len()];
         let token = CancelToken::current();
         let options = CallOptions {
             cancel: token.as_ref().map(CancelToken::flag),

@@ -38,10 +38,9 @@ pub fn case() -> Result<tempfile::TempDir> {
             write_pb(&set.join(format!("{name}.pb")), &vec![value; size]);
         }
     }
-    npy::write(
-        &Array::vector(vec![1.0f32; 2]),
-        &mut File::create(folder.path().join("ones.npy"))?,
-    )?;
+    for (name, value) in [("ones.npy", 1.0f32), ("tiny.npy", 1e-40)] {
+        npy::write(&Array::vector(vec![value; 2]), &mut File::create(folder.path().join(name))?)?;
+    }
     Ok(folder)
 }
 
@@ -76,6 +75,14 @@ fn commands_say_what_they_found_or_what_is_wrong() -> Result<()> {
         ("run model.tkg --dim n=4", 0, "seeded ones are used: \"left\" f32[4]"),
         ("check .", 0, "2 data sets"),
         ("bench model.tkg --seconds 0 --profile", 0, "GFLOP/s"),
+        ("bench model.tkg --seconds 0 --profile --json", 0, "\"tasks\":1"),
+        ("run model.tkg --input left=tiny.npy --input right=tiny.npy", 0, "e-40"),
+        (
+            "run model.tkg --input left=tiny.npy --input right=tiny.npy --flush-denormals",
+            0,
+            "[0.0, 0.0]",
+        ),
+        ("build model.tkg --name m --out . --flush-denormals", 1, "its caller's mode"),
         ("inspect model.tkg", 0, "left: f32[n]"),
         ("inspect model.tkg --emit sequence --dim n=8", 0, "cli.rs:"),
         ("inspect model.tkg --emit dot", 0, "digraph"),

@@ -2,9 +2,8 @@
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
-use tensorkiln_driver::runtime::{CallOptions, FixedCall, HostFunction, Input, pool};
+use tensorkiln_driver::runtime::{CallOptions, FixedCall, HostFunction, Input, Timing, pool};
 use tensorkiln_driver::{Backend, Options, compile};
 use tensorkiln_ir::{Array, DType, Error};
 
@@ -149,13 +148,29 @@ fn arenas_are_capped_and_not_kept_past_their_limit() {
 }
 
 #[test]
-fn a_profile_times_each_call() {
-    let compiled = compile(&dense(0), &Options { profile: true, ..Options::default() }).unwrap();
-    let (inputs, mut times) =
-        (dense_inputs(500), vec![Duration::ZERO; compiled.program().calls().len()]);
-    let options = CallOptions { times: Some(&mut times), ..CallOptions::default() };
-    compiled.prepare(inputs.iter().map(Input::from)).unwrap().run(options).unwrap();
-    assert!(times.len() >= 2 && times.iter().all(|time| !time.is_zero()), "{times:?}");
+fn a_profile_times_each_call_and_counts_its_tasks() {
+    for threads in [1, 4] {
+        let options = Options { profile: true, ..options(Backend::Cranelift, threads) };
+        let (compiled, inputs) = (compile(&dense(0), &options).unwrap(), dense_inputs(500));
+        let mut times = vec![Timing::default(); compiled.program().calls().len()];
+        let options = CallOptions { times: Some(&mut times), ..CallOptions::default() };
+        compiled.prepare(inputs.iter().map(Input::from)).unwrap().run(options).unwrap();
+        assert!(times.len() >= 2 && times.iter().all(|it| !it.time.is_zero()), "{times:?}");
+        assert_eq!(times.iter().any(|it| it.tasks > 1), threads > 1, "{times:?}");
+    }
+}
+
+#[test]
+fn results_have_equal_bits_on_1_to_64_threads_and_beside_other_callers() {
+    let (graph, inputs) = (dense(0), dense_inputs(700));
+    let on = |threads| compile(&graph, &options(Backend::Cranelift, threads)).unwrap();
+    let wanted = contents(&on(1).call(&inputs).unwrap());
+    for threads in [2, 3, 5, 8, 13, 16, 31, 64] {
+        let compiled = on(threads);
+        let agrees = || assert!(contents(&compiled.call(&inputs).unwrap()) == wanted, "{threads}");
+        agrees();
+        std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(agrees)));
+    }
 }
 
 #[test]

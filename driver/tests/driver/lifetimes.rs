@@ -101,6 +101,37 @@ fn idle_workers_sleep_and_a_forked_child_has_its_own() {
     }
 }
 
+/// Each item waits for all, so both callers must have had a worker at once.
+#[test]
+fn a_second_caller_gets_workers() {
+    if !alone("a_second_caller_gets_workers") {
+        return;
+    }
+    let all = std::sync::Barrier::new(4);
+    let call = || tensorkiln_driver::runtime::pool::map(4, vec![(); 2], |()| all.wait()).len();
+    let done = thread::scope(|scope| [(); 2].map(|()| scope.spawn(call)).map(|it| it.join()));
+    assert!(done.into_iter().all(|count| count.is_ok_and(|count| count == 2)));
+}
+
+#[test]
+fn a_forked_child_counts_its_own_cores() {
+    use tensorkiln_driver::runtime::pool::default_threads;
+    if !alone("a_forked_child_counts_its_own_cores") {
+        return;
+    }
+    let before = default_threads();
+    assert!(holds_in_a_child(|| {
+        // SAFETY: a set is plain bits, and the call reads no more than its size.
+        let is_confined = unsafe {
+            let mut set: libc::cpu_set_t = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut set);
+            libc::sched_setaffinity(0, size_of_val(&set), &set) == 0
+        };
+        is_confined && default_threads() == 1
+    }));
+    assert_eq!(default_threads(), before);
+}
+
 /// Runs `work` in a child of `fork`, and gives whether it ended by itself and held.
 fn holds_in_a_child(work: impl FnOnce() -> bool) -> bool {
     // SAFETY: the child leaves without running the parent's handlers.

@@ -7,7 +7,7 @@ use clap::Args;
 use serde_json::json;
 use tensorkiln::{CompiledFunction, OutputBuffer, Result, Tensor, TensorView, internal};
 use tensorkiln_ir::{Symbol, ensure};
-use tensorkiln_runtime::Buffer;
+use tensorkiln_runtime::{Buffer, Timing};
 
 use crate::decoder::is_decoder;
 use crate::flags::Flags;
@@ -51,14 +51,16 @@ fn seconds(text: &str) -> Result<Duration, String> {
 pub struct Row {
     pub function: String,
     pub micros: f64,
+    /// The pieces that threads can share.
+    pub tasks: u64,
     pub gflops: Option<f64>,
     pub origins: Vec<String>,
 }
 
 impl Row {
     pub fn to_json(&self) -> serde_json::Value {
-        let Self { function, micros, gflops, origins } = self;
-        json!({ "function": function, "us": micros, "gflops": gflops, "origins": origins })
+        let Self { function, micros, tasks, gflops, origins } = self;
+        json!({ "function": function, "us": micros, "tasks": tasks, "gflops": gflops, "origins": origins })
     }
 }
 
@@ -158,12 +160,9 @@ impl Bench {
         let (calls, start) = (program.calls(), Instant::now());
         let mut samples = vec![Vec::new(); calls.len()];
         for round in 0.. {
-            let mut times = vec![Duration::ZERO; calls.len()];
+            let mut times = vec![Timing::default(); calls.len()];
             internal::call_timed(function, inputs, &mut times)?;
-            samples
-                .iter_mut()
-                .zip(times)
-                .for_each(|(all, time)| all.push(time.as_secs_f64() * 1e6));
+            samples.iter_mut().zip(times).for_each(|(all, time)| all.push(time));
             if round >= MIN_SAMPLES && start.elapsed() >= self.seconds {
                 break;
             }
@@ -174,11 +173,12 @@ impl Bench {
             Some(*sizes.iter().find(|(size, _)| size.as_symbol() == Some(symbol))?.1 as i64)
         };
         let rows = calls.iter().zip(samples).map(|(call, samples)| {
-            let micros = middle(samples);
+            let micros = middle(samples.iter().map(|it| it.time.as_secs_f64() * 1e6).collect());
             let operations = call.operations.eval(&value).filter(|_| micros > 0.0);
             Row {
                 function: call.func_name.clone(),
                 micros,
+                tasks: samples.iter().map(|it| it.tasks).fold(1, u64::max),
                 gflops: operations.map(|operations| operations as f64 / micros / 1e3),
                 origins: call.origins.iter().map(|origin| origin.to_string()).collect(),
             }
@@ -196,7 +196,7 @@ pub fn print_rows(rows: &[Row]) -> Result<()> {
             "us", "%", "GFLOP/s", "kernel"
         ))?;
     }
-    rows.iter().try_for_each(|Row { function, micros, gflops, origins }| {
+    rows.iter().try_for_each(|Row { function, micros, gflops, origins, .. }| {
         let mut nodes = origins[..origins.len().min(SHOWN_ORIGINS)].join(", ");
         if origins.len() > SHOWN_ORIGINS {
             nodes += &format!(" and {} more", origins.len() - SHOWN_ORIGINS);

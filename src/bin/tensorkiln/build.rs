@@ -39,6 +39,10 @@ pub struct Build {
 
 impl Build {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
+        tensorkiln_ir::ensure!(
+            !flags.flush_denormals,
+            "--flush-denormals does not apply to build: an object runs in its caller's mode"
+        );
         let mut build = tensorkiln::Build::new(&self.name).options(flags.options());
         build = build.embed(self.embed).shared(self.shared);
         if let Some(target) = &self.target {

@@ -25,7 +25,7 @@ pub struct Flags {
     /// What generates the machine code
     #[arg(long, global = true, value_enum, default_value = "cranelift")]
     pub backend: BackendName,
-    /// The most threads that work on one call [default: all cores]
+    /// The most threads that work on one call [default: one for each fast core]
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
     /// Fix a named size
@@ -52,6 +52,9 @@ pub struct Flags {
     /// Round 16-bit floats after each node, keep quantization as written, and do not use Winograd's method
     #[arg(long, global = true)]
     pub strict: bool,
+    /// Treat denormal floats as zero during calls, where they can be very slow
+    #[arg(long, global = true)]
+    pub flush_denormals: bool,
     /// Neither read nor write the disk cache of LLVM's code
     #[arg(long, global = true)]
     pub no_cache: bool,
@@ -88,6 +91,7 @@ impl Flags {
             BackendName::Llvm => Backend::Llvm,
         };
         let mut options = Options::new().backend(backend).strict(self.strict);
+        options = options.flush_denormals(self.flush_denormals);
         if let Some(threads) = self.threads {
             options = options.threads(threads.get());
         }

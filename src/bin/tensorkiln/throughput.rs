@@ -116,13 +116,19 @@ fn likeliest(logits: &[f32]) -> u32 {
 
 /// Feeds `tokens`, and adds the time of each call to the row of its function.
 fn add_times(model: &mut LanguageModel, tokens: &[u32], rows: &mut Vec<Row>) -> Result<()> {
-    internal::feed_timed(model, tokens, &mut |call, time| {
-        let micros = time.as_secs_f64() * 1e6;
+    internal::feed_timed(model, tokens, &mut |call, timing| {
+        let (micros, tasks) = (timing.time.as_secs_f64() * 1e6, timing.tasks);
         match rows.iter_mut().find(|row| row.function == call.func_name) {
-            Some(row) => row.micros += micros,
+            Some(row) => (row.micros, row.tasks) = (row.micros + micros, row.tasks.max(tasks)),
             None => {
                 let origins = call.origins.iter().map(ToString::to_string).collect();
-                rows.push(Row { function: call.func_name.clone(), micros, gflops: None, origins });
+                rows.push(Row {
+                    function: call.func_name.clone(),
+                    micros,
+                    tasks,
+                    gflops: None,
+                    origins,
+                });
             }
         }
     })
