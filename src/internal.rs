@@ -95,5 +95,5 @@ pub fn feed_timed(
     tokens: &[u32],
     record: &mut crate::language::engine::Record,
 ) -> Result<()> {
-    model.engine.feed_recording(tokens, Some(record))
+    model.own.feed_recording(tokens, Some(record))
 }

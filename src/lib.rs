@@ -17,7 +17,8 @@
 //! |---|---|
 //! | `cli` (default) | The `tensorkiln` program |
 //! | `language` | The module `language`: language models, with their tokenizers and chat templates |
-//! | `hub` | `language::Hub`, which downloads them. `cli` turns on both |
+//! | `hub` | `language::Hub`, which downloads them |
+//! | `json-schema` | `language::Sampling::json_schema`. `cli` turns on all three |
 //! | `llvm` | [`Backend::Llvm`] and [`Backend::Tiered`], which need LLVM 22 |
 //! | `ndarray` | Conversions to and from that crate's arrays |
 

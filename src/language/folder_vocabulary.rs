@@ -14,13 +14,15 @@ use crate::{Error, Result};
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 /// The other files that are read here, if they exist, besides the config.
-pub(super) const OPTIONAL_FILES: [&str; 5] = [
+pub(super) const OPTIONAL_FILES: [&str; 6] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "generation_config.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
 ];
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 /// In the order in which those that are new get their ids.
 const USUAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
@@ -58,14 +60,15 @@ impl Vocabulary {
         tokenizer.set_encode_special_tokens(settings["split_special_tokens"] == true);
         let (prefix, suffix) = surroundings(&tokenizer).map_err(unreadable)?;
 
-        let template = match (present("chat_template.jinja"), &settings["chat_template"]) {
-            (Some(path), _) => Some(read_text(&path)?),
-            (_, Value::Array(named)) => (named.iter().find(|entry| entry["name"] == "default"))
-                .and_then(|entry| entry["template"].as_str().map(str::to_owned)),
-            (_, template) => {
-                template.get("default").unwrap_or(template).as_str().map(str::to_owned)
-            }
+        let template = |name: &str, file| match (present(file), &settings["chat_template"]) {
+            (Some(path), _) => read_text(&path).map(Some),
+            (_, Value::Array(named)) => Ok((named.iter().find(|entry| entry["name"] == name))
+                .and_then(|entry| entry["template"].as_str().map(str::to_owned))),
+            (_, Value::String(only)) => Ok((name == "default").then(|| only.clone())),
+            (_, named) => Ok(named[name].as_str().map(str::to_owned)),
         };
+        let tool_template = template("tool_use", TOOL_TEMPLATE)?;
+        let template = template("default", "chat_template.jinja")?;
         let listed = [&generation, &config].map(|file| ids(&file["eos_token_id"]));
         let mut stops = listed.into_iter().find(|ids| !ids.is_empty()).unwrap_or_default();
         // A model that was tuned for chat often has its new end token only in the tokenizer.
@@ -78,7 +81,17 @@ impl Vocabulary {
         };
         let rules =
             Rules::from_config(&keys).map_err(|error| error.at(folder.join(file).display()));
-        Ok(Self { tokenizer, prefix, suffix, stops, rules, template, prefixes_chats: false, named })
+        Ok(Self {
+            tokenizer,
+            prefix,
+            suffix,
+            stops,
+            rules,
+            template,
+            tool_template,
+            prefixes_chats: false,
+            named,
+        })
     }
 }
 

@@ -1,15 +1,16 @@
-//! The iterator of generated tokens, and their text.
+//! The iterator of generated tokens.
 
 use std::fmt;
 use std::iter::FusedIterator;
 
 use tensorkiln_ir::ensure;
 
-use super::Sampling;
-use super::engine::Engine;
 use super::rules::Rules;
-use super::sampling::Sampler;
-use super::vocabulary::Vocabulary;
+use super::sampler::Sampler;
+#[cfg(feature = "json-schema")]
+use super::schema::Constraint;
+use super::text::Text;
+use super::{Conversation, Sampling};
 use crate::Result;
 
 /// One generated token.
@@ -18,9 +19,11 @@ use crate::Result;
 pub struct Token {
     /// Its number in the vocabulary.
     pub id: u32,
-    /// The text that it adds. It is empty for a stop token or a special one, and for the first
-    /// bytes of a character, which comes whole with the token that completes it.
+    /// The text that it adds. It is empty for a stop token or a special one. The first bytes of a
+    /// character, and text that may start a stop string, come with the token that settles them.
     pub text: String,
+    /// Its own bytes, as [`token_bytes`](super::LanguageModel::token_bytes) gives them.
+    pub bytes: Vec<u8>,
 }
 
 /// Why generation ended.
@@ -33,6 +36,10 @@ pub enum End {
     MaxTokens,
     /// The context has no room for the last token.
     ContextFull,
+    /// The last token completes a [stop string](Sampling::stop_text).
+    StopText,
+    /// The last token completes the JSON that a schema asks for.
+    JsonComplete,
 }
 
 /// The tokens that follow a prompt, each computed when it is asked for. An error ends them, and so
@@ -48,54 +55,56 @@ pub enum End {
 /// # Ok::<(), tensorkiln::Error>(())
 /// ```
 pub struct Tokens<'a> {
-    engine: &'a mut Engine,
-    vocabulary: &'a Vocabulary,
+    conversation: &'a mut Conversation,
     sampler: Sampler,
     rules: Rules,
+    #[cfg(feature = "json-schema")]
+    constraint: Option<Constraint>,
     stops: Vec<u32>,
+    text: Text,
     prompt_length: usize,
-    left: usize,
     /// The prompt, and the tokens so far.
     ids: Vec<u32>,
-    /// The tokens whose text has been given, and the first of those that the next text may depend on.
-    shown: usize,
-    lead_in: usize,
     end: Option<End>,
     failed: bool,
 }
 
 impl<'a> Tokens<'a> {
     pub(super) fn start(
-        engine: &'a mut Engine,
-        vocabulary: &'a Vocabulary,
+        conversation: &'a mut Conversation,
         prompt: &[u32],
         sampling: &Sampling,
     ) -> Result<Self> {
-        let sampler = Sampler::new(sampling)?;
-        let mut rules = vocabulary.rules.clone()?;
-        let penalty = sampling.repetition_penalty.or(rules.repetition_penalty).unwrap_or(1.0);
-        let usable = penalty > 0.0 && penalty.is_finite();
-        ensure!(usable, "the repetition penalty must be finite and above 0, not {penalty}");
-        rules.repetition_penalty = Some(penalty).filter(|&penalty| penalty != 1.0);
+        let model = conversation.model.clone();
+        let (engine, vocabulary) = (&model.engine, model.vocabulary()?);
+        let rules = vocabulary.rules.clone()?.with(sampling)?;
+        let (sampling, sampler) = (&rules.sampling, Sampler::new(&rules.sampling)?);
+        engine.check_known(&sampling.stop_tokens).map_err(|error| error.at("a stop token"))?;
+        let biased = Vec::from_iter(sampling.biases.iter().map(|&(id, _)| id));
+        engine.check_known(&biased).map_err(|error| error.at("a bias"))?;
+        ensure!(!sampling.stop_texts.iter().any(String::is_empty), "a stop string is empty");
+        // A special token has no text, so a stop string that names one stands for the token.
+        let named =
+            sampling.stop_texts.iter().filter_map(|it| vocabulary.tokenizer.token_to_id(it));
+        let named = Vec::from_iter(named.filter(|&id| vocabulary.is_special(id)));
+        #[cfg(feature = "json-schema")]
+        let constraint = (sampling.schema.as_ref())
+            .map(|schema| model.schemas.compile(schema, vocabulary, engine.vocabulary))
+            .transpose()?;
         ensure!(!prompt.is_empty(), "the prompt has no tokens");
-        // The last token is always fed, since its logits are needed.
-        let shared = prompt[..prompt.len() - 1].iter().zip(&engine.history);
-        let shared = shared.take_while(|(new, old)| new == old).count();
-        engine.truncate(shared);
-        engine.feed(&prompt[shared..]).map_err(|error| error.at("the prompt"))?;
+        conversation.replace(prompt).map_err(|error| error.at("the prompt"))?;
         Ok(Self {
-            engine,
-            vocabulary,
+            conversation,
             sampler,
-            rules,
+            #[cfg(feature = "json-schema")]
+            constraint,
+            stops: [&vocabulary.stops[..], &sampling.stop_tokens, &named].concat(),
+            text: Text::new(prompt.len(), sampling.stop_texts.clone()),
             prompt_length: prompt.len(),
-            stops: [&vocabulary.stops[..], &sampling.stops].concat(),
-            left: sampling.max_tokens,
             ids: prompt.to_vec(),
-            shown: prompt.len(),
-            lead_in: 0,
-            end: (sampling.max_tokens == 0).then_some(End::MaxTokens),
+            end: (sampling.max_tokens == Some(0)).then_some(End::MaxTokens),
             failed: false,
+            rules,
         })
     }
 
@@ -105,43 +114,46 @@ impl<'a> Tokens<'a> {
     }
 
     fn step(&mut self) -> Result<Token> {
-        self.engine.feed(&self.ids[self.engine.history.len()..])?;
-        let (logits, generated) = (self.engine.last_logits(), self.ids.len() - self.prompt_length);
-        let id = match self.rules == Rules::default() {
-            true => self.sampler.choose(logits),
-            false => {
-                self.sampler.choose(&self.rules.apply(logits, &self.ids, generated, &self.stops))
-            }
-        }?;
-        self.left -= 1;
-        if self.stops.contains(&id) {
-            self.end = Some(End::StopToken);
-        } else {
-            self.ids.push(id);
-            if self.left == 0 {
-                self.end = Some(End::MaxTokens);
-            } else if self.ids.len() > self.engine.context {
-                self.end = Some(End::ContextFull);
-            }
+        self.conversation.feed(&self.ids[self.conversation.tokens().len()..])?;
+        let id = self.draw()?;
+        self.end = self.take(id)?;
+        let vocabulary = self.conversation.model.vocabulary()?;
+        let (text, is_stopped) = self.text.next(vocabulary, &self.ids, self.end.is_some())?;
+        if is_stopped {
+            self.end = Some(End::StopText);
         }
-        Ok(Token { id, text: self.new_text()? })
+        Ok(Token { id, text, bytes: vocabulary.bytes(id).unwrap_or_default() })
     }
 
-    /// Decoded with the tokens before it, since a tokenizer may drop the space that starts a text.
-    fn new_text(&mut self) -> Result<String> {
-        let all = self.vocabulary.decode(&self.ids[self.lead_in..])?;
-        if all.ends_with(char::REPLACEMENT_CHARACTER) && self.end.is_none() {
-            return Ok(String::new());
+    fn draw(&mut self) -> Result<u32> {
+        let (logits, generated) =
+            (self.conversation.last_logits(), self.ids.len() - self.prompt_length);
+        let logits = self.rules.apply(logits, &self.ids, generated, &self.stops);
+        #[cfg(feature = "json-schema")]
+        if let Some(constraint) = &mut self.constraint {
+            let mut logits = logits.into_owned();
+            constraint.mask(&mut logits, &self.stops)?;
+            return self.sampler.choose(&logits);
         }
-        let text =
-            match all.strip_prefix(&self.vocabulary.decode(&self.ids[self.lead_in..self.shown])?) {
-                Some(text) => text.to_owned(),
-                None => self.vocabulary.decode(&self.ids[self.shown..])?,
-            };
-        if !text.is_empty() {
-            (self.lead_in, self.shown) = (self.shown, self.ids.len());
+        self.sampler.choose(&logits)
+    }
+
+    /// Adds a drawn token to the answer, and says if that ends it.
+    fn take(&mut self, id: u32) -> Result<Option<End>> {
+        if self.stops.contains(&id) {
+            return Ok(Some(End::StopToken));
         }
-        Ok(text)
+        self.ids.push(id);
+        #[cfg(feature = "json-schema")]
+        if let Some(constraint) = &mut self.constraint
+            && constraint.accept(id)?
+        {
+            return Ok(Some(End::JsonComplete));
+        }
+        if self.rules.sampling.max_tokens == Some(self.ids.len() - self.prompt_length) {
+            return Ok(Some(End::MaxTokens));
+        }
+        Ok((self.ids.len() > self.conversation.model.engine.context).then_some(End::ContextFull))
     }
 }
 

@@ -7,6 +7,7 @@ use tensorkiln_ir::{bail, ensure};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
+use super::pre_tokenizers::PreTokenizer;
 use crate::{Error, Result};
 
 // The values of `token_type` for tokens that are matched whole.
@@ -26,13 +27,16 @@ macro_rules! take {
 pub(super) fn build(keys: &mut BTreeMap<String, Value>) -> Result<Tokenizer> {
     let text = |key| keys.get(key).and_then(Value::as_str).map(str::to_owned);
     let (model, splitting) = (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre"));
+    // As in llama.cpp, only its name tells of Phi-3's habit.
+    let name = text("general.name").unwrap_or_default().to_lowercase();
+    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
     let tokens: Option<Vec<String>> = take!(keys, "tokens");
     let (Some(model), Some(tokens)) = (model, tokens) else { bail!("the file has none") };
     let kinds: Vec<u8> = take!(keys, "token_type").unwrap_or_default();
     let vocabulary: Vocab = tokens.iter().cloned().zip(0..).collect();
     let (model, [normalizer, splitter, decoder]) = match &*model {
         "gpt2" => {
-            let splitting = splitting.unwrap_or_else(|| "default".to_owned());
+            let splitting = PreTokenizer::named(splitting.as_deref().unwrap_or("default"))?;
             let merges: Vec<String> = take!(keys, "merges").unwrap_or_default();
             let pair = |merge: String| match merge.split_once(' ') {
                 Some((left, right)) => Ok((left.to_owned(), right.to_owned())),
@@ -40,7 +44,7 @@ pub(super) fn build(keys: &mut BTreeMap<String, Value>) -> Result<Tokenizer> {
             };
             let merges = merges.into_iter().map(pair).collect::<Result<_>>()?;
             let model = BPE::builder().vocab_and_merges(vocabulary, merges);
-            (model.ignore_merges(is_llama3(&splitting)), byte_level(&splitting)?)
+            (model.ignore_merges(splitting.ignores_merges), byte_level(splitting))
         }
         "llama" => {
             let scores: Vec<f32> = take!(keys, "scores").unwrap_or_default();
@@ -54,7 +58,7 @@ pub(super) fn build(keys: &mut BTreeMap<String, Value>) -> Result<Tokenizer> {
             }
             (model, sentence_piece(take!(keys, "add_space_prefix").unwrap_or(true)))
         }
-        other => bail!("its model {other:?} is not supported: gpt2 and llama are"),
+        other => bail!(Unsupported, "its model {other:?} is not supported: gpt2 and llama are"),
     };
     let mut tokenizer = Tokenizer::new(model.build().map_err(Error::new)?);
     tokenizer
@@ -67,49 +71,26 @@ pub(super) fn build(keys: &mut BTreeMap<String, Value>) -> Result<Tokenizer> {
         .into_iter()
         .zip(kinds)
         .filter(|(_, kind)| matches!(*kind, UNKNOWN | CONTROL | USER_DEFINED));
-    let added =
-        added.map(|(text, kind)| AddedToken::from(text, kind != USER_DEFINED).normalized(false));
+    let added = added.map(|(text, kind)| {
+        let eats_spaces = is_phi3 && !matches!(&*text, "<unk>" | "<s>" | "<|endoftext|>");
+        AddedToken::from(text, kind != USER_DEFINED).normalized(false).rstrip(eats_spaces)
+    });
     tokenizer.add_tokens(&added.collect::<Vec<_>>());
     Ok(tokenizer)
 }
 
-/// Whether `splitting` is a name of Llama 3's pre-tokenizer.
-pub(super) fn is_llama3(splitting: &str) -> bool {
-    matches!(splitting, "llama3" | "llama-v3" | "llama-bpe")
-}
-
 /// The normalizer, the pre-tokenizer and the decoder of byte-level BPE.
-fn byte_level(splitting: &str) -> Result<[Value; 3]> {
-    let bytes = |splits_words: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits_words });
-    let split = |pattern: &str| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
-    let words = |digits: usize| {
-        let alternatives = [
-            "(?i:'s|'t|'re|'ve|'m|'ll|'d)",
-            r"[^\r\n\p{L}\p{N}]?\p{L}+",
-            &format!(r"\p{{N}}{{1,{digits}}}"),
-            r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-            r"\s*[\r\n]+",
-            r"\s+(?!\S)",
-            r"\s+",
-        ];
-        split(&alternatives.join("|"))
-    };
-    let digits = json!({ "type": "Digits", "individual_digits": true });
-    let (normalizer, steps) = match splitting {
-        "gpt-2" => (Value::Null, vec![bytes(true)]),
-        "smollm" => (Value::Null, vec![digits, bytes(true)]),
-        "default" => {
-            let words = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
-            let steps = [r"[\p{P}$+<=>^~|]+", words, r"\p{N}+", "[0-9]{3}"].map(split);
-            (Value::Null, steps.into_iter().chain([bytes(false)]).collect())
-        }
-        _ if is_llama3(splitting) => (Value::Null, vec![words(3), bytes(false)]),
-        "qwen2" | "deepseek-r1-qwen" => (json!({ "type": "NFC" }), vec![words(1), bytes(false)]),
-        _ => bail!(
-            "its pre-tokenizer {splitting:?} is not supported: gpt-2, smollm, llama-bpe and qwen2 are"
-        ),
-    };
-    Ok([normalizer, json!({ "type": "Sequence", "pretokenizers": steps }), bytes(false)])
+fn byte_level(splitting: &PreTokenizer) -> [Value; 3] {
+    let bytes = json!({
+        "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false,
+    });
+    let splits = splitting.steps.iter().map(|alternatives| {
+        let pattern = json!({ "Regex": alternatives.join("|") });
+        json!({ "type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false })
+    });
+    let steps = Vec::from_iter(splits.chain([bytes.clone()]));
+    let normalizer = if splitting.composes { json!({ "type": "NFC" }) } else { Value::Null };
+    [normalizer, json!({ "type": "Sequence", "pretokenizers": steps }), bytes]
 }
 
 /// As [`byte_level`], for SentencePiece, which writes a space as U+2581.

@@ -7,6 +7,7 @@ use tensorkiln_ir::bail;
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::gguf_tokenizer;
+use super::pre_tokenizers::PreTokenizer;
 use super::rules::Rules;
 use super::vocabulary::{Vocabulary, ids};
 use crate::Result;
@@ -46,9 +47,9 @@ impl Vocabulary {
                 (other, _) => bail!("add_{name}_token is {other}, not true or false"),
             }
         };
-        let is_llama3 = key("pre").as_str().is_some_and(gguf_tokenizer::is_llama3);
-        let (prefix, suffix) =
-            (asked("bos", is_sentence_piece || is_llama3)?, asked("eos", false)?);
+        let splitting = key("pre").as_str().and_then(|name| PreTokenizer::named(name).ok());
+        let adds_start = is_sentence_piece || splitting.is_some_and(|it| it.adds_start);
+        let (prefix, suffix) = (asked("bos", adds_start)?, asked("eos", false)?);
 
         let unnumbered = CODE_STOPS.iter().filter(|(name, _)| token(name).is_none());
         let code = unnumbered.filter_map(|(_, names)| {
@@ -66,10 +67,11 @@ impl Vocabulary {
             let text = token(key).and_then(|id| tokenizer.id_to_token(id));
             (format!("{name}_token"), text.unwrap_or_default())
         });
-        let template = keys.get("tokenizer.chat_template").and_then(Value::as_str);
+        let text = |key: &str| keys.get(key).and_then(Value::as_str).map(str::to_owned);
         Ok(Self {
-            rules: Ok(Rules::suppressing(ids(key("suppress_tokens")))),
-            template: template.map(str::to_owned),
+            rules: Ok(Rules::from_gguf(&keys, ids(key("suppress_tokens")))),
+            template: text("tokenizer.chat_template"),
+            tool_template: text("tokenizer.chat_template.tool_use"),
             prefixes_chats: true,
             named: named.into(),
             tokenizer,

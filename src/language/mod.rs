@@ -12,6 +12,7 @@
 //! ```
 
 mod chat;
+mod conversation;
 pub(crate) mod engine;
 mod folder_vocabulary;
 mod generate;
@@ -19,20 +20,27 @@ mod gguf_tokenizer;
 mod gguf_vocabulary;
 #[cfg(feature = "hub")]
 mod hub;
+mod pre_tokenizers;
 mod rules;
+mod sampler;
 mod sampling;
+#[cfg(feature = "json-schema")]
+mod schema;
 mod template;
+mod text;
 mod vocabulary;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-pub use chat::Message;
+pub use chat::{ChatOptions, Message};
+pub use conversation::Conversation;
 pub use generate::{End, Token, Tokens};
 #[cfg(feature = "hub")]
 pub use hub::Hub;
 pub use sampling::Sampling;
-use tensorkiln_import::decoder::{Checkpoint, DEFAULT_CONTEXT, NodeList};
+use tensorkiln_import::decoder::{Checkpoint, NodeList};
 use tensorkiln_ir::{Access, ensure};
 
 use self::engine::Engine;
@@ -77,7 +85,7 @@ impl LanguageOptions {
     }
 
     /// Sets the most tokens of a prompt and its answer together. The default is the model's own
-    /// limit or 8192, whichever is less.
+    /// limit or 8192, whichever is less; with `longrope` scaling, the length before scaling.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
     }
@@ -87,7 +95,7 @@ impl LanguageOptions {
         Self { node_list: Some(path.into()), ..self }
     }
 
-    /// Whether [`LanguageModel::logits`] keeps a row for every token, or only for the last.
+    /// Whether [`Conversation::logits`] keeps a row for every token, or only for the last.
     pub fn all_logits(self, all_logits: bool) -> Self {
         Self { all_logits, ..self }
     }
@@ -102,7 +110,23 @@ impl LanguageOptions {
     }
 }
 
-/// A compiled decoder, with its tokenizer and one key-value cache.
+/// What a model's conversations have in common.
+struct Shared {
+    engine: Engine,
+    /// A model whose tokenizer cannot be read can still be fed ids.
+    vocabulary: Result<Vocabulary>,
+    #[cfg(feature = "json-schema")]
+    schemas: schema::Compiler,
+}
+
+impl Shared {
+    fn vocabulary(&self) -> Result<&Vocabulary> {
+        self.vocabulary.as_ref().map_err(Error::clone)
+    }
+}
+
+/// A compiled decoder, with its tokenizer and one [`Conversation`] of its own, which its
+/// `generate`, `feed`, `logits` and `reset` work on.
 ///
 /// ```no_run
 /// let mut model = tensorkiln::language::LanguageModel::open("model.gguf")?;
@@ -111,9 +135,7 @@ impl LanguageOptions {
 /// # Ok::<(), tensorkiln::Error>(())
 /// ```
 pub struct LanguageModel {
-    pub(crate) engine: Engine,
-    /// A model whose tokenizer cannot be read can still be fed ids.
-    vocabulary: Result<Vocabulary>,
+    pub(crate) own: Conversation,
     /// The files that it was made from.
     pub(crate) files: Vec<PathBuf>,
 }
@@ -137,7 +159,7 @@ impl LanguageModel {
             }),
             None => Vocabulary::from_folder(&checkpoint.path),
         };
-        let context = options.context.unwrap_or(list.config.context_window.min(DEFAULT_CONTEXT));
+        let context = options.context.unwrap_or(list.default_context());
         let engine = Engine::new(&list, &checkpoint, context, options)?;
         // Reading one tensor maps pages of its neighbours, whose own packing may be long over.
         checkpoint.tensors().values().for_each(|tensor| tensor.bytes.release_pages());
@@ -148,21 +170,32 @@ impl LanguageModel {
                 folder_vocabulary::OPTIONAL_FILES.iter().chain([&folder_vocabulary::TOKENIZER]);
             files.extend(names.map(|name| checkpoint.path.join(name)));
         }
-        Ok(Self { engine, vocabulary, files })
+        let shared = Shared {
+            engine,
+            vocabulary,
+            #[cfg(feature = "json-schema")]
+            schemas: schema::Compiler::default(),
+        };
+        Ok(Self { own: Conversation::new(Arc::new(shared))?, files })
+    }
+
+    /// A new conversation with an empty context. It costs only its key-value cache.
+    pub fn conversation(&self) -> Result<Conversation> {
+        Conversation::new(self.own.model.clone())
     }
 
     fn vocabulary(&self) -> Result<&Vocabulary> {
-        self.vocabulary.as_ref().map_err(Error::clone)
+        self.own.model.vocabulary()
     }
 
     /// The number of different tokens, which is the length of a row of logits.
     pub fn vocabulary_size(&self) -> usize {
-        self.engine.vocabulary
+        self.own.model.engine.vocabulary
     }
 
     /// The most tokens that the context holds.
     pub fn context(&self) -> usize {
-        self.engine.context
+        self.own.model.engine.context
     }
 
     /// The tokens of a whole text, with the start token if the tokenizer asks for one and the text
@@ -179,38 +212,49 @@ impl LanguageModel {
     /// The tokens of a conversation in the model's chat template, up to where its answer starts.
     /// A special token's name inside a message stays plain text.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        chat::encode(self.vocabulary()?, messages)
+        self.encode_chat_with(messages, &ChatOptions::new())
     }
 
-    /// The text of `tokens`, without the special ones.
+    /// As [`LanguageModel::encode_chat`], with tools, variables or an answer to continue.
+    pub fn encode_chat_with(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<Vec<u32>> {
+        chat::encode(self.vocabulary()?, messages, options)
+    }
+
+    /// The text of `tokens`, without the special ones. An unknown token is an error.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.engine.check_known(tokens)?;
+        tokens.iter().try_for_each(|&token| self.token_bytes(token).map(drop))?;
         self.vocabulary()?.decode(tokens)
     }
 
-    /// Makes `prompt` the context, and gives the tokens that follow it.
-    ///
-    /// What the prompt shares with the start of the context so far is not computed again, so each
-    /// turn of a conversation costs only its new tokens.
+    /// The bytes that a token stands for, which may be a part of a character. A special token
+    /// gives its name. An unknown token is an error.
+    pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>> {
+        let bytes = self.vocabulary()?.bytes(token);
+        bytes.ok_or_else(|| Error::new(format!("token {token} is not among the tokenizer's")))
+    }
+
+    /// [`Conversation::generate`], in the model's own conversation.
     pub fn generate(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<Tokens<'_>> {
-        let vocabulary = self.vocabulary.as_ref().map_err(Error::clone)?;
-        Tokens::start(&mut self.engine, vocabulary, prompt, sampling)
+        self.own.generate(prompt, sampling)
     }
 
-    /// Appends `tokens` to the context.
+    /// [`Conversation::feed`], in the model's own conversation.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
-        self.engine.feed(tokens)
+        self.own.feed(tokens)
     }
 
-    /// The logits that follow the last token fed, or with [`LanguageOptions::all_logits`] one row
-    /// after another for each token of the context. Empty while the context is.
+    /// [`Conversation::logits`] of the model's own conversation.
     pub fn logits(&self) -> &[f32] {
-        &self.engine.logits
+        self.own.logits()
     }
 
-    /// Empties the context.
+    /// Empties the model's own conversation.
     pub fn reset(&mut self) {
-        self.engine.truncate(0);
+        self.own.reset();
     }
 }
 

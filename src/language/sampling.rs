@@ -1,66 +1,85 @@
-//! Choosing the next token from its logits.
+//! The settings that say how tokens are chosen, and when they end.
 
-use tensorkiln_ir::ensure;
-
-use crate::{Error, Result};
+use std::fmt;
+use std::sync::Arc;
 
 /// How tokens are chosen, and when they end.
 ///
-/// Logits are divided by the temperature, cut to the top k and then to the top p, and drawn from.
-/// The draws differ each time, unless there is a [seed](Sampling::seed).
+/// Logits go through the bias, the penalties, the hook and the JSON schema. They are then divided
+/// by the temperature, cut to the top k, the top p and the min p, and drawn from. The draws differ
+/// each time, unless there is a [seed](Sampling::seed).
+///
+/// What is not set here comes from the model's `generation_config.json`, or its GGUF keys. Failing
+/// that, the temperature is 0.7, top k is 40, top p is 0.95, and all else is off.
 ///
 /// ```
 /// use tensorkiln::language::Sampling;
 ///
-/// let greedy = Sampling::new().temperature(0.0).max_tokens(32);
-/// let varied = Sampling::new().temperature(1.0).top_k(0).top_p(0.9).seed(7);
+/// let greedy = Sampling::new().temperature(0.0).max_tokens(32).stop_text("\n\n");
+/// let varied = Sampling::new().temperature(1.0).top_k(0).min_p(0.05).seed(7);
 /// assert_ne!(greedy, varied);
 /// ```
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Sampling {
-    temperature: f32,
-    top_k: usize,
-    top_p: f32,
-    seed: Option<u64>,
+    pub(super) temperature: Option<f32>,
+    pub(super) top_k: Option<usize>,
+    pub(super) top_p: Option<f32>,
+    pub(super) min_p: Option<f32>,
+    pub(super) seed: Option<u64>,
     pub(super) repetition_penalty: Option<f32>,
-    pub(super) max_tokens: usize,
-    pub(super) stops: Vec<u32>,
+    pub(super) presence_penalty: Option<f32>,
+    pub(super) frequency_penalty: Option<f32>,
+    pub(super) biases: Vec<(u32, f32)>,
+    pub(super) hook: Option<Hook>,
+    #[cfg(feature = "json-schema")]
+    pub(super) schema: Option<super::schema::Schema>,
+    pub(super) max_tokens: Option<usize>,
+    pub(super) stop_tokens: Vec<u32>,
+    pub(super) stop_texts: Vec<String>,
 }
 
-impl Default for Sampling {
-    fn default() -> Self {
-        Self {
-            temperature: 0.7,
-            top_k: 40,
-            top_p: 0.95,
-            seed: None,
-            repetition_penalty: None,
-            max_tokens: usize::MAX,
-            stops: Vec::new(),
-        }
+type HookFunction = dyn Fn(&[u32], &mut [f32]) + Send + Sync;
+
+#[derive(Clone)]
+pub(super) struct Hook(pub(super) Arc<HookFunction>);
+
+impl PartialEq for Hook {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Hook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Hook")
     }
 }
 
 impl Sampling {
-    /// Temperature 0.7, top k 40, top p 0.95 and no seed, until a stop token or the context's end.
+    /// The model's own settings, with no seed.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Sets the temperature. At 0 the likeliest token is always taken.
     pub fn temperature(self, temperature: f32) -> Self {
-        Self { temperature, ..self }
+        Self { temperature: Some(temperature), ..self }
     }
 
     /// Draws from this many of the likeliest tokens, or for 0 from all.
     pub fn top_k(self, top_k: usize) -> Self {
-        Self { top_k, ..self }
+        Self { top_k: Some(top_k), ..self }
     }
 
     /// Draws from the fewest of the likeliest tokens whose probabilities add up to `top_p`.
     pub fn top_p(self, top_p: f32) -> Self {
-        Self { top_p, ..self }
+        Self { top_p: Some(top_p), ..self }
+    }
+
+    /// Draws from the tokens that are at least `min_p` times as likely as the likeliest.
+    pub fn min_p(self, min_p: f32) -> Self {
+        Self { min_p: Some(min_p), ..self }
     }
 
     /// Seeds the draws, so that equal settings give equal tokens.
@@ -69,130 +88,81 @@ impl Sampling {
     }
 
     /// Makes tokens that are in the context less likely: their logits are divided by this, or
-    /// multiplied if negative. The default is the model's own, or else 1, which does nothing.
+    /// multiplied if negative. 1 does nothing.
     pub fn repetition_penalty(self, penalty: f32) -> Self {
         Self { repetition_penalty: Some(penalty), ..self }
     }
 
+    /// Subtracts this from the logit of each token that the answer has so far.
+    pub fn presence_penalty(self, penalty: f32) -> Self {
+        Self { presence_penalty: Some(penalty), ..self }
+    }
+
+    /// Subtracts this from a token's logit for each time that the answer has it so far.
+    pub fn frequency_penalty(self, penalty: f32) -> Self {
+        Self { frequency_penalty: Some(penalty), ..self }
+    }
+
+    /// Adds `bias` to a token's logit. Negative infinity forbids the token.
+    pub fn logit_bias(mut self, id: u32, bias: f32) -> Self {
+        self.biases.push((id, bias));
+        self
+    }
+
+    /// Calls `hook` before each draw, with the prompt and the answer so far, and with the logits,
+    /// which it may change.
+    ///
+    /// ```
+    /// let never_twice = tensorkiln::language::Sampling::new().logits_hook(|tokens, logits| {
+    ///     logits[tokens[tokens.len() - 1] as usize] = f32::NEG_INFINITY;
+    /// });
+    /// ```
+    pub fn logits_hook(self, hook: impl Fn(&[u32], &mut [f32]) + Send + Sync + 'static) -> Self {
+        Self { hook: Some(Hook(Arc::new(hook))), ..self }
+    }
+
+    /// Allows only JSON that fits this JSON schema, and ends when it is complete. A schema that
+    /// cannot be enforced is an error. It needs the feature `json-schema`.
+    ///
+    /// ```
+    /// let number = tensorkiln::language::Sampling::new().json_schema(r#"{"type": "integer"}"#)?;
+    /// # Ok::<(), tensorkiln::Error>(())
+    /// ```
+    #[cfg(feature = "json-schema")]
+    pub fn json_schema(self, schema: &str) -> crate::Result<Self> {
+        Ok(Self { schema: Some(super::schema::Schema::parse(schema)?), ..self })
+    }
+
     /// Ends after this many tokens.
     pub fn max_tokens(self, max_tokens: usize) -> Self {
-        Self { max_tokens, ..self }
+        Self { max_tokens: Some(max_tokens), ..self }
     }
 
     /// Ends at this token, as well as at the model's own stop tokens.
     pub fn stop_token(mut self, id: u32) -> Self {
-        self.stops.push(id);
+        self.stop_tokens.push(id);
         self
     }
-}
 
-pub(super) struct Sampler {
-    settings: Sampling,
-    state: u64,
-    /// Each candidate's logit, and later its weight, with its token.
-    candidates: Vec<(f32, u32)>,
-}
-
-impl Sampler {
-    pub(super) fn new(settings: &Sampling) -> Result<Self> {
-        let &Sampling { temperature, top_p, seed, .. } = settings;
-        let usable = temperature >= 0.0 && temperature.is_finite();
-        ensure!(usable, "the temperature must be finite and at least 0, not {temperature}");
-        ensure!((0.0..=1.0).contains(&top_p), "top p must be between 0 and 1, not {top_p}");
-        let state = seed.map_or_else(getrandom::u64, Ok);
-        let state = state.map_err(|cause| Error::new(cause).at("cannot get a random seed"))?;
-        Ok(Self { settings: settings.clone(), state, candidates: Vec::new() })
+    /// Ends where the answer first has this text, which may span tokens and is no part of it.
+    pub fn stop_text(mut self, text: impl Into<String>) -> Self {
+        self.stop_texts.push(text.into());
+        self
     }
 
-    /// SplitMix64, as a number in `0..1`. It is spelled out so that a seed keeps its meaning.
-    fn uniform(&mut self) -> f64 {
-        self.state = self.state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.state ^ self.state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((mixed ^ mixed >> 31) >> 11) as f64 / (1u64 << 53) as f64
-    }
-
-    pub(super) fn choose(&mut self, logits: &[f32]) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, .. } = self.settings;
-        let count = match top_k {
-            _ if temperature == 0.0 => 1,
-            0 => logits.len(),
-            _ => top_k.min(logits.len()),
-        };
-        self.find_likeliest(logits, count)?;
-        let (draw, peak) = (self.uniform(), self.candidates[0].0);
-        if count == 1 {
-            return Ok(self.candidates[0].1);
+    /// These settings, with `defaults` for those that are not set. Stop strings add up.
+    pub(super) fn or(&self, defaults: &Self) -> Self {
+        Self {
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
+            max_tokens: self.max_tokens.or(defaults.max_tokens),
+            stop_texts: [&self.stop_texts[..], &defaults.stop_texts].concat(),
+            ..self.clone()
         }
-        let running = self.candidates.iter().scan(0.0, |sum, (logit, _)| {
-            *sum += f64::from((logit - peak) / temperature).exp();
-            Some(*sum)
-        });
-        let sums: Vec<f64> = running.collect();
-        let last = sums.partition_point(|&sum| sum < f64::from(top_p) * sums[sums.len() - 1]);
-        Ok(self.candidates[sums[..last].partition_point(|&sum| sum <= draw * sums[last])].1)
-    }
-
-    /// Leaves the `count` greatest logits as the candidates, in falling order.
-    fn find_likeliest(&mut self, logits: &[f32], count: usize) -> Result<()> {
-        let falling = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-        let (candidates, mut floor) = (&mut self.candidates, f32::NEG_INFINITY);
-        candidates.clear();
-        for (&logit, id) in logits.iter().zip(0..) {
-            // Nearly all logits fall below those kept so far, and cost this one comparison.
-            if logit <= floor {
-                continue;
-            }
-            ensure!(logit.is_finite(), "the model gave token {id} a logit of {logit}");
-            candidates.push((logit, id));
-            if candidates.len() == 2 * count {
-                floor = candidates.select_nth_unstable_by(count - 1, falling).1.0;
-                candidates.truncate(count);
-            }
-        }
-        ensure!(!candidates.is_empty(), "the model gave no token a finite logit");
-        candidates.sort_unstable_by(falling);
-        candidates.truncate(count);
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// How often each of four tokens, with probabilities 0.1 to 0.4, is drawn.
-    fn shares(settings: Sampling) -> [f32; 4] {
-        let (mut sampler, mut shares) = (Sampler::new(&settings).unwrap(), [0.0; 4]);
-        for _ in 0..4000 {
-            shares[sampler.choose(&[0.1f32, 0.4, 0.2, 0.3].map(f32::ln)).unwrap() as usize] +=
-                0.00025;
-        }
-        shares
-    }
-
-    #[test]
-    fn draws_follow_the_cut_distribution() {
-        let all = Sampling::new().temperature(1.0).top_k(0).top_p(1.0).seed(0);
-        for (settings, want) in [
-            (all.clone(), [0.1, 0.4, 0.2, 0.3]),
-            (all.clone().temperature(0.5), [1.0, 16.0, 4.0, 9.0].map(|x| x / 30.0)),
-            (all.clone().temperature(0.0), [0.0, 1.0, 0.0, 0.0]),
-            (all.clone().top_k(2), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
-            (all.clone().top_p(0.8), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
-            (all.top_p(0.0), [0.0, 1.0, 0.0, 0.0]),
-        ] {
-            let got = shares(settings);
-            let close = |(got, want): (&f32, f32)| (got - want).abs() <= 0.03f32.min(want);
-            assert!(got.iter().zip(want).all(close), "{got:?} is not {want:?}");
-        }
-    }
-
-    #[test]
-    fn bad_settings_and_logits_are_refused() {
-        assert!(Sampler::new(&Sampling::new().temperature(f32::NAN)).is_err());
-        assert!(Sampler::new(&Sampling::new().top_p(1.5)).is_err());
-        let error = Sampler::new(&Sampling::new()).unwrap().choose(&[0.0, f32::NAN]).unwrap_err();
-        assert_eq!(error.to_string(), "the model gave token 1 a logit of NaN");
     }
 }

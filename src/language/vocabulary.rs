@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tokenizers::{Model, OffsetType, PreTokenizer, Token, Tokenizer};
+use tokenizers::{DecoderWrapper, Model, OffsetType, PreTokenizer, Token, Tokenizer};
 
 use super::rules::Rules;
 use crate::{Error, Result};
@@ -17,6 +17,8 @@ pub(super) struct Vocabulary {
     /// A model whose rules cannot be followed can still encode and be fed.
     pub(super) rules: Result<Rules>,
     pub(super) template: Option<String>,
+    /// The template for a chat with tools, if that is another one.
+    pub(super) tool_template: Option<String>,
     /// Whether a conversation gets `prefix` too, if the template has not written it.
     pub(super) prefixes_chats: bool,
     /// The texts of special tokens, by names such as `bos_token`.
@@ -82,5 +84,42 @@ impl Vocabulary {
 
     pub(super) fn decode(&self, ids: &[u32]) -> Result<String> {
         self.tokenizer.decode(ids, true).map_err(Error::new)
+    }
+
+    pub(super) fn is_special(&self, id: u32) -> bool {
+        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&id).is_some_and(|token| token.special)
+    }
+
+    /// What a token stands for in the middle of a text, if the tokenizer knows it.
+    pub(super) fn bytes(&self, id: u32) -> Option<Vec<u8>> {
+        let name = self.tokenizer.id_to_token(id)?;
+        if self.is_special(id) {
+            return Some(name.into_bytes());
+        }
+        if self.tokenizer.get_decoder().is_some_and(is_byte_level) {
+            let bytes = name.chars().map(byte_of).collect::<Option<_>>();
+            return Some(bytes.unwrap_or(name.into_bytes()));
+        }
+        let digits = name.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+        Some(match digits.filter(|it| it.len() == 2).map(|it| u8::from_str_radix(it, 16)) {
+            Some(Ok(byte)) => vec![byte],
+            _ => name.replace('\u{2581}', " ").into_bytes(),
+        })
+    }
+}
+
+fn is_byte_level(decoder: &DecoderWrapper) -> bool {
+    match decoder {
+        DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().any(is_byte_level),
+        _ => matches!(decoder, DecoderWrapper::ByteLevel(_)),
+    }
+}
+
+/// Byte-level BPE writes a printable byte as itself, and the others in order from U+0100 on.
+fn byte_of(letter: char) -> Option<u8> {
+    match u32::from(letter) {
+        code @ (33..=126 | 161..=172 | 174..=255) => Some(code as u8),
+        code => (0..=32).chain(127..=160).chain([173]).nth(code.checked_sub(256)? as usize),
     }
 }

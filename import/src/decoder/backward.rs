@@ -32,6 +32,7 @@ const RULES: &[(&str, &str, &str)] = &[
     ("residual_add", "ck_residual_add_backward", "d_out d_a d_b"),
     ("mlp_up", "fc1_backward_kernel", "d_out=d_fc1_out input w1 d_input d_w1 d_b1"),
     ("swiglu", "swiglu_backward", "fc1_out d_out=d_swiglu_out d_input=d_fc1_out"),
+    ("geglu", "geglu_backward", "fc1_out d_out=d_swiglu_out d_input=d_fc1_out"),
     (
         "mlp_down",
         "fc2_backward_kernel",
@@ -64,6 +65,7 @@ fn mirror(list: &NodeList, forward: &Node) -> Result<Node> {
     Ok(Node {
         condition: forward.condition.clone(),
         kernel_dtype: forward.kernel_dtype,
+        window: forward.window,
         ..mirrored
     })
 }

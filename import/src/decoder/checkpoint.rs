@@ -11,41 +11,8 @@ use tensorkiln_ir::{
 
 use super::config_json::has_bias;
 use super::gguf::Gguf;
+use super::names::{in_text_model, split_fused};
 use super::{Hyperparameters, WeightType};
-
-/// For each weight buffer, its tensors in a Hugging Face checkpoint and in a GGUF file. Several
-/// tensors are stacked.
-type NameRow = (&'static str, &'static str, &'static str);
-
-const GLOBAL_NAMES: &[NameRow] = &[
-    ("token_emb", "model.embed_tokens.weight", "token_embd.weight"),
-    ("pos_emb", "model.embed_positions.weight", "position_embd.weight"),
-    ("final_ln_weight", "model.norm.weight", "output_norm.weight"),
-    ("final_ln_bias", "model.norm.bias", "output_norm.bias"),
-    ("lm_head_weight", "lm_head.weight", "output.weight"),
-];
-
-const LAYER_NAMES: &[NameRow] = &[
-    ("ln1_gamma", "input_layernorm.weight", "attn_norm.weight"),
-    ("wq", "self_attn.q_proj.weight", "attn_q.weight"),
-    ("bq", "self_attn.q_proj.bias", "attn_q.bias"),
-    ("wk", "self_attn.k_proj.weight", "attn_k.weight"),
-    ("bk", "self_attn.k_proj.bias", "attn_k.bias"),
-    ("wv", "self_attn.v_proj.weight", "attn_v.weight"),
-    ("bv", "self_attn.v_proj.bias", "attn_v.bias"),
-    ("q_gamma", "self_attn.q_norm.weight", "attn_q_norm.weight"),
-    ("k_gamma", "self_attn.k_norm.weight", "attn_k_norm.weight"),
-    ("wo", "self_attn.o_proj.weight", "attn_output.weight"),
-    ("bo", "self_attn.o_proj.bias", "attn_output.bias"),
-    ("ln2_gamma", "post_attention_layernorm.weight", "ffn_norm.weight"),
-    ("w1", "mlp.gate_proj.weight mlp.up_proj.weight", "ffn_gate.weight ffn_up.weight"),
-    ("b1", "mlp.gate_proj.bias mlp.up_proj.bias", "ffn_gate.bias ffn_up.bias"),
-    ("w2", "mlp.down_proj.weight", "ffn_down.weight"),
-    ("b2", "mlp.down_proj.bias", "ffn_down.bias"),
-];
-
-/// GGUF stores Llama 3's rope scaling as a divisor for each frequency.
-pub(super) const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// How a tensor's values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,6 +101,8 @@ pub struct Checkpoint {
     pub gguf_metadata: Option<BTreeMap<String, Value>>,
     /// Whether rows of queries and keys are stored so that rope turns neighbours, not halves.
     pub(super) interleaved: bool,
+    /// Whether the norms' weights are stored less 1, as in a folder of Gemma.
+    pub(super) norms_less_one: bool,
     tensors: BTreeMap<String, Stored>,
 }
 
@@ -163,7 +132,8 @@ impl Checkpoint {
         let mut file = Gguf::open(path, access)?;
         let in_file = |error: Error| error.at(path.display());
         let hyperparameters = Hyperparameters::from_gguf(&file).map_err(in_file)?;
-        split_fused(&mut file.tensors, &hyperparameters).map_err(in_file)?;
+        let is_phi3 = file.get("general.architecture") == "phi3";
+        split_fused(&mut file.tensors, &hyperparameters, is_phi3).map_err(in_file)?;
         Ok(Self {
             path: path.to_owned(),
             hyperparameters,
@@ -171,6 +141,7 @@ impl Checkpoint {
                 file.get("general.architecture").as_str(),
                 Some("llama" | "mistral")
             ),
+            norms_less_one: false,
             gguf_metadata: Some(file.metadata),
             tensors: file.tensors,
             files: file.paths,
@@ -188,10 +159,14 @@ impl Checkpoint {
         versions.extend(files[1..].iter().map(|shard| FileVersion::of(shard)));
         for shard in &files[1..] {
             for (name, array) in crate::tensors::read(shard, access)? {
+                let name =
+                    if json["model_type"] == "gemma3" { in_text_model(&name) } else { Some(name) };
+                let Some(name) = name else { continue };
                 let array = array?;
                 let (shard, dtype) = (shard.display(), array.dtype());
                 ensure!(
                     matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
+                    Unsupported,
                     "{shard}: tensor {name:?} has the weight type {dtype}, which is not \
                      supported: f32, f16 and bf16 are"
                 );
@@ -202,32 +177,20 @@ impl Checkpoint {
         }
         // The files must be of one export.
         files.iter().zip(versions).try_for_each(|(file, version)| version.check(file))?;
+        split_fused(&mut tensors, &hyperparameters, false).map_err(|it| it.at(folder.display()))?;
         // As in transformers, the config decides which biases count.
         let is_bias = |name: &str| name.ends_with("_proj.bias") || name == "model.norm.bias";
         tensors.retain(|name, _| !is_bias(name) || has_bias(&json, name));
         hyperparameters.tied = hyperparameters.tied && tie(&mut tensors);
-        let path = folder.to_owned();
-        Ok(Self { path, files, hyperparameters, gguf_metadata: None, interleaved: false, tensors })
-    }
-
-    /// A tensor that no buffer stands for means that the model is not what its config says.
-    fn check_all_used(&self) -> Result<()> {
-        let model = &self.hyperparameters;
-        let mut known = BTreeSet::from([ROPE_DIVISORS.to_owned()]);
-        known.extend(GLOBAL_NAMES.iter().flat_map(|row| self.tensor_names(row.0, 0)));
-        for (buffer, ..) in LAYER_NAMES {
-            if model.qk_norm || !matches!(*buffer, "q_gamma" | "k_gamma") {
-                known.extend((0..model.layers).flat_map(|layer| self.tensor_names(buffer, layer)));
-            }
-        }
-        // Older checkpoints carry the rotary frequencies, which follow from the config.
-        let unknown = |name: &&String| !known.contains(*name) && !name.ends_with(".inv_freq");
-        match self.tensors.keys().find(unknown) {
-            Some(name) => {
-                bail!("tensor {name:?} is no part of a decoder of {} layers", model.layers)
-            }
-            None => Ok(()),
-        }
+        Ok(Self {
+            path: folder.to_owned(),
+            files,
+            norms_less_one: hyperparameters.post_norms,
+            hyperparameters,
+            gguf_metadata: None,
+            interleaved: false,
+            tensors,
+        })
     }
 
     /// The tensor called `name`.
@@ -238,18 +201,6 @@ impl Checkpoint {
     /// All tensors, by name.
     pub fn tensors(&self) -> &BTreeMap<String, Stored> {
         &self.tensors
-    }
-
-    /// The tensors that a weight buffer stands for in this kind of checkpoint.
-    pub(super) fn tensor_names(&self, buffer: &str, layer: usize) -> Vec<String> {
-        let is_gguf = self.gguf_metadata.is_some();
-        let names = |table: &[NameRow]| {
-            let row = table.iter().find(|row| row.0 == buffer);
-            row.map_or("", |row| if is_gguf { row.2 } else { row.1 }).split_whitespace()
-        };
-        let prefix = if is_gguf { "blk" } else { "model.layers" };
-        let in_layer = names(LAYER_NAMES).map(|name| format!("{prefix}.{layer}.{name}"));
-        names(GLOBAL_NAMES).map(str::to_owned).chain(in_layer).collect()
     }
 }
 
@@ -262,30 +213,6 @@ fn tie(tensors: &mut BTreeMap<String, Stored>) -> bool {
     let is_same = own.identity() == other.identity() || own[..] == other[..];
     [own, other].into_iter().for_each(Bytes::release_pages);
     is_same && (table.storage, &table.shape) == (head.storage, &head.shape)
-}
-
-/// Replaces each `attn_qkv` of a GGUF file by its queries, keys and values.
-fn split_fused(tensors: &mut BTreeMap<String, Stored>, model: &Hyperparameters) -> Result<()> {
-    let [queries, keys] = [model.heads, model.kv_heads].map(|heads| heads * model.head_dim);
-    let fused = Vec::from_iter(tensors.extract_if(.., |name, _| name.contains(".attn_qkv.")));
-    for (name, Stored { storage, shape, bytes }) in fused {
-        let (rows, mut start) = (queries + 2 * keys, 0);
-        ensure!(
-            shape.first() == Some(&rows),
-            "tensor {name:?} is {shape:?}, but needs {rows} rows"
-        );
-        for (part, rows) in [(".attn_q.", queries), (".attn_k.", keys), (".attn_v.", keys)] {
-            let (part, shape) = (name.replace(".attn_qkv.", part), [&[rows], &shape[1..]].concat());
-            let end = start + storage.bytes(&shape)?;
-            let Some(bytes) = bytes.slice(start..end) else {
-                bail!("tensor {name:?} is too short")
-            };
-            ensure!(!tensors.contains_key(&part), "there is both a tensor {name:?} and {part:?}");
-            tensors.insert(part, Stored { storage, shape, bytes });
-            start = end;
-        }
-    }
-    Ok(())
 }
 
 /// The names of the files that a `model.safetensors.index.json` lists.

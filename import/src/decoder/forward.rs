@@ -5,10 +5,11 @@
 use std::collections::BTreeMap;
 
 use tensorkiln_ir::graph::State;
-use tensorkiln_ir::{DType, Dim, Result, TensorType, Value, bail, ensure};
+use tensorkiln_ir::{DType, Dim, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
 use super::list::{Role, Scope};
+use super::rope::Rotation;
 use super::weights::Weights;
 use super::{Checkpoint, Hyperparameters, Mode, Node, NodeList, rope};
 
@@ -25,12 +26,12 @@ pub(super) struct Forward<'a> {
     /// Without one, attention sees only the tokens of the call.
     pub(super) cache: Option<Cache>,
     /// Each cache's input, and its value after the call.
-    caches: Vec<(usize, Value)>,
+    pub(super) caches: Vec<(usize, Value)>,
     list: &'a NodeList,
     checkpoint: Option<&'a Checkpoint>,
-    model: Hyperparameters,
+    pub(super) model: Hyperparameters,
     mode: Mode,
-    dtype: DType,
+    pub(super) dtype: DType,
     values: BTreeMap<&'a str, Value>,
 }
 
@@ -91,6 +92,9 @@ impl<'a> Forward<'a> {
         let Hyperparameters { vocabulary, hidden, context, .. } = self.model;
         self.b.set_origin("embedding");
         let mut x = self.weights.look_up(&mut self.b, "token_emb", [vocabulary, hidden], tokens)?;
+        if let Some(scale) = self.model.additions.embedding_scale {
+            x = self.b.mul(x, scale)?;
+        }
         let positions = self.positions(&self.b.size(tokens, 0)?)?;
         if self.is_present("pos_emb", 0)? {
             let table =
@@ -101,10 +105,23 @@ impl<'a> Forward<'a> {
         self.provide("embedded_input", x)?;
         if self.model.rope_theta > 0.0 {
             self.b.set_origin("rope tables");
-            let [cos, sin] =
-                rope::tables(&mut self.b, &self.model, self.checkpoint, positions, self.dtype)?;
-            self.provide("rope_cos_cache", cos)?;
-            self.provide("rope_sin_cache", sin)?;
+            let model = self.model.clone();
+            let context = self.cache.as_ref().map_or(self.list.default_context(), |it| it.capacity);
+            let local =
+                model.additions.local_rope.iter().map(|it| ("local_", it.theta, &it.scaling));
+            for (kind, theta, scaling) in local.chain([("", model.rope_theta, &model.rope_scaling)])
+            {
+                let rotation = Rotation {
+                    size: model.rotary_dim(),
+                    theta,
+                    scaling: scaling.as_ref(),
+                    context,
+                };
+                let [cos, sin] =
+                    rope::tables(&mut self.b, &rotation, self.checkpoint, positions, self.dtype)?;
+                self.provide(&format!("{kind}rope_cos_cache"), cos)?;
+                self.provide(&format!("{kind}rope_sin_cache"), sin)?;
+            }
         }
         Ok(())
     }
@@ -117,7 +134,10 @@ impl<'a> Forward<'a> {
         self.b.set_origin("head");
         let weight = self.weights.rows(&mut self.b, "lm_head_weight", 0, &[vocabulary, hidden])?;
         let parts = self.weights.products(&mut self.b, x, &weight)?;
-        self.b.concat(&parts, 1)
+        let logits = self.b.concat(&parts, 1)?;
+        let Some(cap) = self.model.additions.logit_softcap else { return Ok(logits) };
+        let squashed = self.b.div(logits, cap).and_then(|ratio| self.b.tanh(ratio))?;
+        self.b.mul(squashed, cap)
     }
 
     fn positions(&mut self, tokens: &Dim) -> Result<Value> {
@@ -147,7 +167,7 @@ impl<'a> Forward<'a> {
         }
     }
 
-    fn write(&mut self, name: &str, value: Value) -> Result<()> {
+    pub(super) fn write(&mut self, name: &str, value: Value) -> Result<()> {
         let buffer = self.list.resolve(name)?;
         ensure!(buffer.role != Role::Weight, "buffer {name:?} is a weight, and cannot be written");
         let (room, width) = (self.list.width(buffer)?, self.width(value));
@@ -165,7 +185,7 @@ impl<'a> Forward<'a> {
         self.read(node.required(arg)?)
     }
 
-    fn width(&self, x: Value) -> usize {
+    pub(super) fn width(&self, x: Value) -> usize {
         self.b.ty(x).shape[1].as_usize().unwrap_or(0)
     }
 
@@ -191,10 +211,11 @@ impl<'a> Forward<'a> {
             }
             "rope" => ["q", "k"].iter().try_for_each(|arg| {
                 let tables = [self.argument(node, "cos_cache")?, self.argument(node, "sin_cache")?];
-                let fits = tables.iter().all(|&table| self.width(table) == head_dim / 2);
-                ensure!(fits, "its tables must hold {} values for each token", head_dim / 2);
+                let pairs = self.model.rotary_dim() / 2;
+                let fits = tables.iter().all(|&table| self.width(table) == pairs);
+                ensure!(fits, "its tables must hold {pairs} values for each token");
                 let x = self.heads(node, arg)?;
-                let turned = rope::rotate(&mut self.b, x, tables)?;
+                let turned = rope::rotate(&mut self.b, x, head_dim, tables)?;
                 self.write(node.required(arg)?, turned)
             }),
             "qkv_project" => self.linear(
@@ -211,24 +232,24 @@ impl<'a> Forward<'a> {
                 let sum = self.b.add(a, b)?;
                 self.write(node.required("out")?, sum)
             }
-            "swiglu" => {
+            op @ ("swiglu" | "geglu") => {
                 let both = self.argument(node, "fc1_out")?;
                 let half = self.width(both) / 2;
                 let (gate, up) =
                     (self.b.narrow(both, 1, 0, half)?, self.b.narrow(both, 1, half, half)?);
-                let gate = self.b.silu(gate)?;
+                let gate = if op == "geglu" { self.b.gelu_tanh(gate) } else { self.b.silu(gate) }?;
                 let gated = self.b.mul(gate, up)?;
                 self.write(node.required("swiglu_out")?, gated)
             }
             op => bail!(
                 "{op:?} is no op: the ops are rmsnorm, qkv_project, qk_norm, rope, attention, \
-                 attn_proj, residual_add, mlp_up, swiglu and mlp_down"
+                 attn_proj, residual_add, mlp_up, swiglu, geglu and mlp_down"
             ),
         }
     }
 
     /// An argument that is made of whole heads.
-    fn heads(&self, node: &Node, arg: &str) -> Result<Value> {
+    pub(super) fn heads(&self, node: &Node, arg: &str) -> Result<Value> {
         let (x, head_dim) = (self.argument(node, arg)?, self.model.head_dim);
         let width = self.width(x);
         let whole = width > 0 && width.is_multiple_of(head_dim);
@@ -280,58 +301,5 @@ impl<'a> Forward<'a> {
             self.write(node.required(output)?, biased)?;
         }
         Ok(())
-    }
-
-    /// Keys or values as `[heads, positions, head_dim]`, with those of earlier calls first.
-    fn with_history(&mut self, x: Value, what: &str) -> Result<Value> {
-        let (tokens, head_dim) = (self.b.size(x, 0)?, self.model.head_dim);
-        let heads = self.width(x) / head_dim;
-        let x = self.b.reshape(x, &[tokens.clone(), heads.into(), head_dim.into()])?;
-        let new = self.b.transpose(x, 0, 1)?;
-        let Some(Cache { position, capacity }) = &self.cache else { return Ok(new) };
-        let (input, name) =
-            (self.b.graph().inputs.len(), format!("{what}.{}", self.caches.len() / 2));
-        let old = self.b.input(&name, TensorType::new(self.dtype, [heads, *capacity, head_dim]))?;
-        let all = self.b.update_slice(old, new, &[Dim::ZERO, position.clone(), Dim::ZERO])?;
-        self.caches.push((input, all));
-        self.b.narrow(all, 1, 0, position + tokens)
-    }
-
-    /// The query heads that share a key head are rows of one product, so keys are read once.
-    fn attention(&mut self, node: &Node) -> Result<()> {
-        let (q, k, v) = (self.heads(node, "q")?, self.heads(node, "k")?, self.heads(node, "v")?);
-        let [q_width, k_width, v_width] = [q, k, v].map(|x| self.width(x));
-        ensure!(
-            k_width == v_width && q_width.is_multiple_of(k_width),
-            "queries of {q_width} values do not go with keys of {k_width} and values of {v_width}"
-        );
-        let (keys, values) = (self.with_history(k, "keys")?, self.with_history(v, "values")?);
-        let (tokens, head_dim) = (self.b.size(q, 0)?, self.model.head_dim);
-        let positions = self.positions(&tokens)?;
-        let b = &mut self.b;
-        let (heads, seen) = (b.size(keys, 0)?, b.size(keys, 1)?);
-        let (group, head) = (Dim::from(q_width / k_width), Dim::from(head_dim));
-
-        let q = b.mul(q, (head_dim as f64).sqrt().recip())?;
-        let q = b.reshape(q, &[tokens.clone(), heads.clone(), group.clone(), head.clone()])?;
-        let q = b.transpose(q, 0, 1)?;
-        let q = b.reshape(q, &[heads.clone(), &tokens * &group, head.clone()])?;
-        let keys = b.transpose(keys, 1, 2)?;
-        let mut scores = b.matmul(q, keys)?;
-        if tokens != 1 {
-            // Positions fit 32 bits, which doubles the lanes of the comparison.
-            let (own, other) = (b.unsqueeze(positions, 1)?, b.iota(&seen)?);
-            let (own, other) = (b.cast(own, DType::I32)?, b.cast(other, DType::I32)?);
-            let own = b.broadcast_to(own, &[tokens.clone(), group.clone()])?;
-            let own = b.reshape(own, &[&tokens * &group, Dim::ONE])?;
-            let visible = b.le(other, own)?;
-            scores = b.select(visible, scores, f64::NEG_INFINITY)?;
-        }
-        let shares = b.softmax(scores, 2)?;
-        let mixed = b.matmul(shares, values)?;
-        let mixed = b.reshape(mixed, &[heads, tokens.clone(), group, head])?;
-        let mixed = b.transpose(mixed, 0, 1)?;
-        let mixed = b.reshape(mixed, &[tokens, q_width.into()])?;
-        self.write(node.required("attn_out")?, mixed)
     }
 }

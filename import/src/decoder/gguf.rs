@@ -68,8 +68,16 @@ impl Gguf {
         ensure!(bytes.starts_with(MAGIC), "it is not a GGUF file");
         let mut reader = Reader { bytes, position: MAGIC.len() };
         let version = reader.u32()?;
-        ensure!(!matches!(version.swap_bytes(), 1..=3), "big-endian GGUF is not supported");
-        ensure!(matches!(version, 2 | 3), "GGUF version {version} is not supported: 2 and 3 are");
+        ensure!(
+            !matches!(version.swap_bytes(), 1..=3),
+            Unsupported,
+            "big-endian GGUF is not supported"
+        );
+        ensure!(
+            matches!(version, 2 | 3),
+            Unsupported,
+            "GGUF version {version} is not supported: 2 and 3 are"
+        );
         let (tensor_count, key_count) = (reader.size()?, reader.size()?);
 
         let mut file = Self::default();
@@ -213,5 +221,5 @@ fn storage(number: u32) -> Result<Storage> {
         _ => &format!("number {number}"),
     };
     let supported = TYPES.map(|(_, storage)| storage.to_string()).join(", ");
-    bail!("the weight type {name} is not supported: {supported} are")
+    bail!(Unsupported, "the weight type {name} is not supported: {supported} are")
 }

@@ -5,10 +5,22 @@ use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{DType, Dim, Graph, Result, TensorType, ensure};
 
 use super::forward::{Cache, Forward};
-use super::{Checkpoint, Mode, NodeList};
+use super::{Checkpoint, Mode, NodeList, RopeScaling};
 
-/// The context that a model gets unless more is asked for. It bounds the cache and the scratch.
-pub const DEFAULT_CONTEXT: usize = 8192;
+/// The longest context that a model gets unless more is asked for. It bounds the cache and the scratch.
+const DEFAULT_CONTEXT: usize = 8192;
+
+impl NodeList {
+    /// The context that the model gets unless another is asked for.
+    pub fn default_context(&self) -> usize {
+        let usual = match self.config.rope_scaling {
+            // A longer context would change the rotation of short texts too.
+            Some(RopeScaling::Longrope { original_max_position_embeddings: short, .. }) => short,
+            _ => DEFAULT_CONTEXT,
+        };
+        self.config.context_window.min(usual.clamp(1, DEFAULT_CONTEXT))
+    }
+}
 
 /// Which graph for inference is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

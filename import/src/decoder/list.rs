@@ -10,7 +10,7 @@ use serde_json::{Map, Number, Value};
 use tensorkiln_ir::{Error, Result, bail, ensure};
 
 use super::condition::Condition;
-use super::{Mode, RopeScaling, read_json};
+use super::{Additions, Mode, RopeScaling, read_json};
 
 pub(super) const VERSION: u32 = 2;
 const MAX_BINDINGS: usize = 24;
@@ -56,6 +56,8 @@ pub struct Config {
     /// Our addition to the format.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rope_scaling: Option<RopeScaling>,
+    #[serde(flatten)]
+    pub additions: Additions,
     #[serde(flatten)]
     pub other: Other,
 }
@@ -205,6 +207,9 @@ pub struct Node {
     pub flags: u8,
     pub condition: Option<String>,
     pub bindings: Vec<Binding>,
+    /// For attention, how many of the last tokens it sees, if not all. Our addition to the format.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub window: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inputs: Option<Vec<i32>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -252,7 +257,11 @@ impl NodeList {
     /// Checks and takes a list's JSON.
     pub fn from_json(json: Value) -> Result<Self> {
         let version = &json["version"];
-        ensure!(*version == VERSION, "the node list has version {version}; {VERSION} is supported");
+        ensure!(
+            *version == VERSION,
+            Unsupported,
+            "the node list has version {version}; {VERSION} is supported"
+        );
         let list: Self = serde_json::from_value(json).map_err(Error::new)?;
         list.check()?;
         Ok(list)
@@ -350,6 +359,7 @@ impl NodeList {
             let repeated = node.bindings[..position].iter().any(|earlier| earlier.arg == *arg);
             ensure!(!repeated, "its argument {arg:?} is bound twice");
         }
+        ensure!(node.window != Some(0), "a sliding window of 0 tokens sees nothing");
         Condition::of_node(node).map(drop)
     }
 }

@@ -46,6 +46,17 @@ impl NodeList {
         Ok(list)
     }
 
+    /// Whether a node or a buffer is for one of prefill and decode alone.
+    pub fn decodes_differently(&self) -> Result<bool> {
+        let enabled = |mode| -> Result<(Vec<usize>, Vec<bool>)> {
+            let list = self.for_mode(mode)?;
+            let buffers = list.buffers.iter().map(|buffer| list.is_enabled(buffer, mode));
+            let nodes = list.enabled_nodes(mode)?.into_iter().map(|(position, _)| position);
+            Ok((nodes.collect(), buffers.collect::<Result<_>>()?))
+        };
+        Ok(enabled(Mode::Prefill)? != enabled(Mode::Decode)?)
+    }
+
     /// The forward list from which the nodes of `mode` are picked.
     pub(super) fn for_mode(&self, mode: Mode) -> Result<Self> {
         self.check()?;

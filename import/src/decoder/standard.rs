@@ -15,6 +15,7 @@ const TOKENS: Size = ("tokens", 1, 1);
 const EMBED: Size = ("aligned_embed", 1, 1);
 const HEAD: Size = ("aligned_head", 1, 1);
 const HALF_HEAD: Size = ("head_dim", 1, 2);
+const HALF_ROTARY: Size = ("rotary_dim", 1, 2);
 const HEADS: Size = ("num_heads", 1, 1);
 const KV_HEADS: Size = ("num_kv_heads", 1, 1);
 const CONTEXT: Size = ("aligned_ctx", 1, 1);
@@ -81,25 +82,51 @@ const LAYER_BUFFERS: &[BufferRow] = &[
 
 const QK_NORM_BUFFERS: &[BufferRow] = &[("q_gamma", Weight, &[HEAD]), ("k_gamma", Weight, &[HEAD])];
 
+const POST_NORM_BUFFERS: &[BufferRow] =
+    &[("post_attn_gamma", Weight, &[EMBED]), ("post_mlp_gamma", Weight, &[EMBED])];
+
+const LOCAL_ROPE_BUFFERS: &[BufferRow] = &[
+    ("local_rope_cos_cache", Activation, &[TOKENS, HALF_HEAD]),
+    ("local_rope_sin_cache", Activation, &[TOKENS, HALF_HEAD]),
+];
+
 /// The layer's buffers that have a gradient, in the order in which the format lists those.
 const WITH_GRADIENT: &str = "output residual1 mlp_out swiglu_out w2 b2 fc1_out ln2_out w1 b1 \
     ln2_gamma input proj_tmp attn_out wo bo q k v scores ln1_out wq bq wk bk wv bv ln1_gamma \
-    q_gamma k_gamma";
+    q_gamma k_gamma post_attn_gamma post_mlp_gamma";
+
+/// Whether a model has a node in a layer.
+type Presence = fn(&Hyperparameters, usize) -> bool;
+
+const ALWAYS: Presence = |_, _| true;
+const LOCAL: Presence = |model, layer| {
+    model.additions.local_rope.is_some() && matches!(model.windows.get(layer), Some(Some(_)))
+};
+const POST_NORMS: Presence = |model, _| model.post_norms;
 
 /// Each node's op, kernel and bindings. A lone word is an argument and a buffer of one name.
-const LAYER_NODES: &[(&str, &str, &str)] = &[
-    ("rmsnorm", "rmsnorm_forward", "input gamma=ln1_gamma out=ln1_out rstd=ln1_rstd"),
-    ("qkv_project", "ck_qkv_project_head_major", "input=ln1_out wq bq wk bk wv bv q k v"),
-    ("qk_norm", "qk_norm_forward", "q k q_gamma k_gamma"),
-    ("rope", "rope_forward_qk", "q k cos_cache=rope_cos_cache sin_cache=rope_sin_cache"),
-    ("attention", "attention_forward_causal_head_major_gqa", "q k v scores attn_out"),
-    ("attn_proj", "ck_attention_project_head_major", "attn_out wo bo proj_tmp proj_scratch"),
-    ("residual_add", "ck_residual_add_token_major", "a=input b=proj_tmp out=residual1"),
-    ("rmsnorm", "rmsnorm_forward", "input=residual1 gamma=ln2_gamma out=ln2_out rstd=ln2_rstd"),
-    ("mlp_up", "gemm_blocked_serial", "input=ln2_out w1 b1 fc1_out"),
-    ("swiglu", "swiglu_forward", "fc1_out swiglu_out"),
-    ("mlp_down", "gemm_blocked_serial", "swiglu_out w2 b2 mlp_out"),
-    ("residual_add", "ck_residual_add_token_major", "a=residual1 b=mlp_out out=output"),
+#[rustfmt::skip]
+const LAYER_NODES: &[(&str, &str, &str, Presence)] = &[
+    ("rmsnorm", "rmsnorm_forward", "input gamma=ln1_gamma out=ln1_out rstd=ln1_rstd", ALWAYS),
+    ("qkv_project", "ck_qkv_project_head_major", "input=ln1_out wq bq wk bk wv bv q k v", ALWAYS),
+    ("qk_norm", "qk_norm_forward", "q k q_gamma k_gamma", |model, _| model.qk_norm),
+    ("rope", "rope_forward_qk", "q k cos_cache=rope_cos_cache sin_cache=rope_sin_cache",
+        |model, layer| !LOCAL(model, layer)),
+    ("rope", "rope_forward_qk", "q k cos_cache=local_rope_cos_cache sin_cache=local_rope_sin_cache",
+        LOCAL),
+    ("attention", "attention_forward_causal_head_major_gqa", "q k v scores attn_out", ALWAYS),
+    ("attn_proj", "ck_attention_project_head_major", "attn_out wo bo proj_tmp proj_scratch",
+        ALWAYS),
+    ("rmsnorm", "rmsnorm_forward", "input=proj_tmp gamma=post_attn_gamma out=proj_tmp", POST_NORMS),
+    ("residual_add", "ck_residual_add_token_major", "a=input b=proj_tmp out=residual1", ALWAYS),
+    ("rmsnorm", "rmsnorm_forward", "input=residual1 gamma=ln2_gamma out=ln2_out rstd=ln2_rstd",
+        ALWAYS),
+    ("mlp_up", "gemm_blocked_serial", "input=ln2_out w1 b1 fc1_out", ALWAYS),
+    ("swiglu", "swiglu_forward", "fc1_out swiglu_out", |model, _| !model.gelu),
+    ("geglu", "geglu_forward", "fc1_out swiglu_out", |model, _| model.gelu),
+    ("mlp_down", "gemm_blocked_serial", "swiglu_out w2 b2 mlp_out", ALWAYS),
+    ("rmsnorm", "rmsnorm_forward", "input=mlp_out gamma=post_mlp_gamma out=mlp_out", POST_NORMS),
+    ("residual_add", "ck_residual_add_token_major", "a=residual1 b=mlp_out out=output", ALWAYS),
 ];
 
 /// The pairs of a table row's bindings.
@@ -118,6 +145,7 @@ pub(super) fn node(layer: u16, op: &str, kernel: &str, bindings: Vec<Binding>) -
         flags: 0,
         condition: (op == "rope").then(|| "rope_theta>0".to_owned()),
         bindings,
+        window: None,
         inputs: None,
         outputs: None,
     }
@@ -143,6 +171,7 @@ impl NodeList {
                 rms_norm_eps: number(model.epsilon)?,
                 rope_theta: number(model.rope_theta)?,
                 rope_scaling: model.rope_scaling.clone(),
+                additions: model.additions.clone(),
                 other: Map::new(),
             },
             meta: Meta {
@@ -159,11 +188,11 @@ impl NodeList {
             nodes: Vec::new(),
         };
         for layer in 0..model.layers {
-            for &(op, kernel, bindings) in LAYER_NODES {
-                if op != "qk_norm" || model.qk_norm {
-                    let bindings = pairs(bindings).map(|(arg, buffer)| Binding::new(arg, buffer));
-                    list.nodes.push(node(layer as u16, op, kernel, bindings.collect()));
-                }
+            let window = model.windows.get(layer).copied().flatten();
+            for &(op, kernel, bindings, _) in LAYER_NODES.iter().filter(|row| row.3(model, layer)) {
+                let bindings = pairs(bindings).map(|(arg, buffer)| Binding::new(arg, buffer));
+                let node = node(layer as u16, op, kernel, bindings.collect());
+                list.nodes.push(Node { window: window.filter(|_| op == "attention"), ..node });
             }
         }
         list.resolve_shapes()?;
@@ -217,11 +246,14 @@ fn dimensions(model: &Hyperparameters) -> Vec<Dimension> {
         value,
         other: Map::new(),
     };
-    sizes.into_iter().enumerate().map(dimension).collect()
+    let rotary = model.additions.rotary_dim.map(|size| ("rotary_dim", size));
+    sizes.into_iter().chain(rotary).enumerate().map(dimension).collect()
 }
 
 fn buffers(model: &Hyperparameters, dimensions: &[Dimension]) -> Vec<Buffer> {
-    let axis = |&(dim, mult, div): &Size| Axis {
+    let is_partial = model.additions.rotary_dim.is_some();
+    let rotated = |&size: &Size| if size == HALF_HEAD && is_partial { HALF_ROTARY } else { size };
+    let axis = |(dim, mult, div): Size| Axis {
         dim: dim.to_owned(),
         dim_id: dimensions.iter().position(|dimension| dimension.name == dim),
         mult,
@@ -234,23 +266,31 @@ fn buffers(model: &Hyperparameters, dimensions: &[Dimension]) -> Vec<Buffer> {
         role,
         dtype: WeightType::Fp32,
         optional: matches!(name, "ln1_rstd" | "ln2_rstd").into(),
-        shape: shape.iter().map(axis).collect(),
+        shape: shape.iter().map(rotated).map(axis).collect(),
         resolved_shape: None,
         alias_of: (name == "lm_head_weight" && model.tied).then(|| "token_emb".to_owned()),
         condition: match name {
             "pos_emb" => Some("has_pos_emb".to_owned()),
-            "rope_cos_cache" | "rope_sin_cache" => Some("rope_theta".to_owned()),
+            _ if name.contains("rope_") => Some("rope_theta".to_owned()),
             "scores" => Some("training_enabled".to_owned()),
             _ => None,
         },
         other: Map::new(),
     };
-    let layer = [LAYER_BUFFERS, if model.qk_norm { QK_NORM_BUFFERS } else { &[] }].concat();
+    let only = |has: bool, rows: &'static [BufferRow]| if has { rows } else { &[] };
+    let global =
+        [GLOBAL_BUFFERS, only(model.additions.local_rope.is_some(), LOCAL_ROPE_BUFFERS)].concat();
+    let layer = [
+        LAYER_BUFFERS,
+        only(model.qk_norm, QK_NORM_BUFFERS),
+        only(model.post_norms, POST_NORM_BUFFERS),
+    ]
+    .concat();
     let gradients = WITH_GRADIENT.split_whitespace().filter_map(|name| {
         let (_, _, shape) = layer.iter().find(|row| row.0 == name)?;
         Some(buffer(Scope::Layer, &format!("d_{name}"), Grad, shape))
     });
-    (GLOBAL_BUFFERS.iter().map(|&(name, role, shape)| buffer(Scope::Global, name, role, shape)))
+    (global.iter().map(|&(name, role, shape)| buffer(Scope::Global, name, role, shape)))
         .chain(layer.iter().map(|&(name, role, shape)| buffer(Scope::Layer, name, role, shape)))
         .chain(gradients)
         .collect()

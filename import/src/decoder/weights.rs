@@ -116,6 +116,9 @@ impl<'a> Weights<'a> {
             if shape.len() == 1 {
                 part = Rows { value: self.decode(b, part)?, encoding: None };
             }
+            if checkpoint.norms_less_one && name.ends_with("norm.weight") {
+                part.value = b.add(part.value, 1.0)?;
+            }
             if checkpoint.interleaved && matches!(buffer, "wq" | "bq" | "wk" | "bk") {
                 part.value = deinterleave(b, part.value, checkpoint.hyperparameters.head_dim)?;
             }

@@ -1,53 +1,28 @@
-//! What the commands share for language models: finding one, opening it, and showing it.
+//! What the commands share for language models: telling one, opening it, and showing it.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use indicatif::{ProgressBar, ProgressStyle};
-use tensorkiln::language::{Hub, LanguageModel, LanguageOptions};
-use tensorkiln::{Error, Result, internal};
+use tensorkiln::language::{LanguageModel, LanguageOptions};
+use tensorkiln::{Result, internal};
 use tensorkiln_import::decoder::{Checkpoint, Hyperparameters, Inference, Mode, NodeList};
-use tensorkiln_import::decoder::{
-    DEFAULT_CONTEXT, gguf, inference_graph, read_json, training_graph,
-};
+use tensorkiln_import::decoder::{gguf, inference_graph, read_json, training_graph};
 use tensorkiln_import::tensors::extension;
 use tensorkiln_ir::{DType, bail, ensure};
 
 use crate::flags::Flags;
+use crate::hub::{hub_name, locate};
 use crate::inspect::{Emit, stage};
 use crate::model::starts_with;
 use crate::terminal::with_progress;
-
-/// The hub name that `model` is, unless it is a path or starts with a folder that is here.
-fn hub_name(model: &Path) -> Option<&str> {
-    let is_local = model.components().next().is_some_and(|first| Path::new(&first).exists());
-    model.to_str().filter(|name| !is_local && Hub::is_name(name))
-}
 
 /// Whether `model` is a checkpoint, a config or a node list.
 pub fn is_decoder(model: &Path) -> bool {
     starts_with(model, gguf::MAGIC)
         || matches!(&*extension(model), "gguf" | "json" | "safetensors")
         || model.join("config.json").exists()
-        || hub_name(model).is_some()
-}
-
-/// Where the model is, after downloading it if need be.
-fn locate(model: &Path) -> Result<PathBuf> {
-    let Some(name) = hub_name(model) else { return Ok(model.to_owned()) };
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
-    let bar = ProgressBar::no_length().with_style(style.map_err(Error::new)?);
-    let path = Hub::from_env().download(name, |file, done, length| {
-        if done == 0 {
-            bar.reset();
-            bar.set_message(file.to_owned());
-        }
-        bar.set_length(length.unwrap_or(done));
-        bar.set_position(done);
-    });
-    bar.finish_and_clear();
-    path
+        || (hub_name(model).is_some() && extension(model) != "onnx")
 }
 
 pub fn open(model: &Path, flags: &Flags, options: &LanguageOptions) -> Result<LanguageModel> {
@@ -75,7 +50,7 @@ pub fn describe(model: &Path, emit: Emit, mode: Option<Mode>, flags: &Flags) -> 
         return Ok(lowered.to_json()? + "\n");
     }
     let mode = lowered.mode().unwrap_or(Mode::Prefill);
-    let context = list.config.context_window.min(DEFAULT_CONTEXT);
+    let context = list.default_context();
     let graph = match mode {
         Mode::Backward => training_graph(&list, checkpoint.as_ref(), DType::F32),
         _ => inference_graph(

@@ -4,48 +4,29 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use clap::{ArgGroup, Args};
+use clap::Args;
 use serde_json::json;
-use tensorkiln::language::{End, LanguageModel, LanguageOptions, Message, Sampling};
+use tensorkiln::language::{End, LanguageModel, LanguageOptions, Sampling};
 use tensorkiln::{Result, internal};
 use tensorkiln_driver::Staging;
 use tensorkiln_import::tensors::npy;
-use tensorkiln_ir::Array;
+use tensorkiln_ir::{Array, ensure};
 
+use crate::chat::{PromptFlags, Request};
 use crate::decoder;
 use crate::flags::Flags;
+use crate::sampling::SamplingFlags;
 use crate::terminal::{print, print_line, print_while_read, tell};
 
-/// Continue a prompt, or answer a message, with a language model
+/// Continue a prompt, answer a message, or hold a chat, with a language model
+///
+/// With no prompt it reads one from stdin, or on a terminal holds a chat.
 #[derive(Args)]
-#[command(group(ArgGroup::new("text").required(true).args(["prompt", "chat"])))]
 pub struct Generate {
     /// A Hugging Face folder, a GGUF file, or a hub name: OWNER/MODEL or OWNER/MODEL/FILE.gguf
     model: PathBuf,
-    /// Text to continue; special tokens in it count, and a missing start token is added
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// A user's message, which is put in the model's chat template
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    chat: Option<String>,
-    /// The system message that goes before --chat
-    #[arg(long, value_name = "TEXT", conflicts_with = "prompt", allow_hyphen_values = true)]
-    system: Option<String>,
-    /// Stop after this many tokens [default: at a stop token, or the end of the context]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
-    /// 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value = "0.7")]
-    temperature: f32,
-    /// Draw from this many of the likeliest tokens; 0 is all
-    #[arg(long, value_name = "K", default_value = "40")]
-    top_k: usize,
-    /// Draw from the likeliest tokens whose probabilities add up to this
-    #[arg(long, value_name = "P", default_value = "0.95")]
-    top_p: f32,
-    /// Makes tokens that are in the context less likely [default: the model's own, or 1]
-    #[arg(long, value_name = "R")]
-    repetition_penalty: Option<f32>,
+    #[command(flatten)]
+    prompt: PromptFlags,
     /// The most tokens of the prompt and the answer [default: the model's limit, up to 8192]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -58,40 +39,47 @@ pub struct Generate {
     /// Print one line of JSON at the end, rather than the text as it comes
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    sampling: SamplingFlags,
 }
 
 impl Generate {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
+        let (sampling, request) = (self.sampling.sampling(flags.seed)?, self.prompt.request()?);
+        let is_typed = matches!(request, Request::Chat(_, None));
+        ensure!(!is_typed || self.logits.is_none(), "--logits needs --prompt or --chat");
         let mut options =
             LanguageOptions::new().compile(flags.options()).all_logits(self.logits.is_some());
         options = self.context.into_iter().fold(options, LanguageOptions::context);
         options = self.ir.iter().fold(options, LanguageOptions::node_list);
         let mut model = decoder::open(&self.model, flags, &options)?;
-        let staging = Staging::sparing(internal::files_of(&model));
+        let own = self.prompt.files().chain(self.sampling.files());
+        let sources = Vec::from_iter(internal::files_of(&model).iter().chain(own).cloned());
+        let staging = Staging::sparing(&sources);
         // Now, so that a refusal does not cost a long answer.
         self.logits.iter().try_for_each(|path| staging.target(path).map(drop))?;
-        let prompt = match &self.prompt {
-            Some(text) => model.encode(text)?,
-            None => {
-                let turns = self
-                    .system
-                    .iter()
-                    .map(Message::system)
-                    .chain(self.chat.iter().map(Message::user));
-                model.encode_chat(&turns.collect::<Vec<_>>())?
+        let prompt = match request {
+            Request::Prompt(text) => model.encode(&text)?,
+            Request::Chat(chat, Some(message)) => chat.encode(&model, &message)?,
+            Request::Chat(mut chat, None) => {
+                return chat
+                    .hold(&mut model, &|model, prompt| self.answer(model, prompt, &sampling));
             }
         };
-        let sampling = Sampling::new()
-            .temperature(self.temperature)
-            .top_k(self.top_k)
-            .top_p(self.top_p)
-            .max_tokens(self.max_tokens.unwrap_or(usize::MAX));
-        let sampling = flags.seed.into_iter().fold(sampling, Sampling::seed);
-        let sampling =
-            self.repetition_penalty.into_iter().fold(sampling, Sampling::repetition_penalty);
+        self.answer(&mut model, &prompt, &sampling)?;
+        let Some(path) = &self.logits else { return Ok(()) };
+        write_logits(&model, path, staging)
+    }
 
+    /// Prints what follows `prompt`, and gives it.
+    fn answer(
+        &self,
+        model: &mut LanguageModel,
+        prompt: &[u32],
+        sampling: &Sampling,
+    ) -> Result<String> {
         let start = Instant::now();
-        let mut tokens = model.generate(&prompt, &sampling)?;
+        let mut tokens = model.generate(prompt, sampling)?;
         let (prefill, start) = (start.elapsed(), Instant::now());
         let (mut ids, mut text) = (Vec::new(), String::new());
         for token in tokens.by_ref() {
@@ -121,8 +109,7 @@ impl Generate {
                 model.context()
             ));
         }
-        let Some(path) = &self.logits else { return Ok(()) };
-        write_logits(&model, path, staging)
+        Ok(text)
     }
 }
 

@@ -2,15 +2,18 @@
 
 mod bench;
 mod build;
+mod chat;
 mod check;
 mod decoder;
 mod flags;
 mod generate;
+mod hub;
 mod input_files;
 mod inputs;
 mod inspect;
 mod model;
 mod run;
+mod sampling;
 mod terminal;
 mod throughput;
 mod tolerance;
@@ -40,7 +43,7 @@ enum Command {
     Bench(bench::Bench),
     Inspect(inspect::Inspect),
     Build(build::Build),
-    Generate(generate::Generate),
+    Generate(Box<generate::Generate>),
     /// Print a script that completes this program's arguments in a shell
     Completions {
         shell: clap_complete::Shell,

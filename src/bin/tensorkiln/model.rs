@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use tensorkiln::internal::{self, ModelFile};
 use tensorkiln::{CompiledFunction, Error, Graph, LoadOptions, Options, Result, Tensor};
 use tensorkiln_import::onnx::Input;
-use tensorkiln_ir::{self as ir, ensure};
+use tensorkiln_ir::{self as ir, bail, ensure};
 
 use crate::flags::{Flags, NamedFile};
+use crate::hub::{hub_name, locate};
 use crate::input_files::read_one;
 use crate::inputs::Named;
 use crate::terminal::{tell, with_progress};
@@ -44,6 +45,10 @@ pub struct Reading {
 
 impl Model {
     pub fn open(path: &Path, flags: &Flags) -> Result<Self> {
+        if let Some(name) = hub_name(path).filter(|name| !name.ends_with(".onnx")) {
+            bail!("cannot read {name}, and a hub name must here end in the path of an ONNX file");
+        }
+        let path = &locate(path)?;
         let file = with_progress("loading", || ModelFile::open(path, flags.access()))?;
         let (declared, mut constants, mut paths) =
             (file.inputs()?, Named::new(), vec![path.to_owned()]);

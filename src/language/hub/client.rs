@@ -2,6 +2,7 @@
 //! answer, and since each address needs its own decision on the token and the proxy.
 
 use std::env;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use tensorkiln_ir::{bail, ensure};
@@ -10,7 +11,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy, ProxyProtocol};
 
 use super::Hub;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const MAX_REDIRECTS: usize = 10;
 
@@ -23,10 +24,32 @@ pub(super) struct Answer {
     pub(super) tag: Option<String>,
     /// Whether the body's end is marked, so that a closed connection cannot pass for it.
     pub(super) is_framed: bool,
+    /// Where in the file the body starts.
+    pub(super) start: u64,
 }
 
-/// Asks for `path` under the hub's address. `None` if the hub has no such file.
-pub(super) fn get(hub: &Hub, path: &str) -> Result<Option<Answer>> {
+/// Why a download stopped.
+pub(super) struct Failure {
+    pub(super) error: Error,
+    /// Whether the same request may well succeed in a moment.
+    pub(super) is_transient: bool,
+}
+
+impl Failure {
+    pub(super) fn transient(cause: impl Display) -> Self {
+        Self { error: Error::of(ErrorKind::Io, cause), is_transient: true }
+    }
+}
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self { error: error.into(), is_transient: false }
+    }
+}
+
+/// Asks for `path` under the hub's address, from byte `from` on if the server can do that. `None`
+/// if the hub has no such file.
+pub(super) fn get(hub: &Hub, path: &str, from: u64) -> Result<Option<Answer>, Failure> {
     let mut address = parse(&format!("{}/{path}", hub.endpoint.trim_end_matches('/')))?;
     let home = origin(&address);
     let (mut commit, mut length, mut tag) = (None, None, None);
@@ -36,38 +59,61 @@ pub(super) fn get(hub: &Hub, path: &str) -> Result<Option<Answer>> {
         if let Some(token) = hub.token.as_ref().filter(|_| is_home) {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        let response = request.call().map_err(Error::new)?;
+        if from > 0 {
+            request = request.header("Range", format!("bytes={from}-"));
+        }
+        let response = request.call().map_err(Failure::transient)?;
         let header = |name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
         commit = commit.or(header("x-repo-commit"));
         tag = tag.or(header("x-linked-etag"));
         length = length.or(header("x-linked-size").and_then(|size| size.parse().ok()));
         match (response.status().as_u16(), header("location")) {
-            (200, _) => {
+            (status @ (200 | 206), _) => {
+                let (start, total) = match header("content-range").filter(|_| status == 206) {
+                    Some(range) => parse_range(&range, from)?,
+                    None => (0, response.body().content_length()),
+                };
                 // A storage service's own tag may look like a hash, and be another one.
                 let is_hub = is_home || header("x-repo-commit").is_some();
                 let tag = tag.or(header("etag").filter(|_| is_hub));
                 let tag =
                     tag.map(|it| it.trim_start_matches("W/").trim_matches('"').to_lowercase());
                 let is_framed = header("transfer-encoding").is_some();
-                let length = length.or(response.body().content_length());
+                let length = length.or(total);
                 return Ok(Some(Answer {
                     body: response.into_body(),
                     commit,
                     length,
                     tag,
                     is_framed,
+                    start,
                 }));
             }
             (301..=303 | 307 | 308, Some(location)) => address = follow(&address, &location)?,
+            // What is there already is as long as the file, or longer.
+            (416, _) if from > 0 => return get(hub, path, 0),
             (404, _) if tag.is_none() && (is_home || commit.is_none()) => return Ok(None),
             (status @ (401 | 403), _) if is_home => bail!(
                 "the hub refuses it with status {status}: the name is wrong, or the model needs a \
-                 token in HF_TOKEN"
+                 token, from `hf auth login` or in HF_TOKEN"
             ),
-            (status, _) => bail!("{} answers with status {status}", origin(&address).1),
+            (status, _) => {
+                let error = Error::of(
+                    ErrorKind::Io,
+                    format!("{} answers with status {status}", origin(&address).1),
+                );
+                return Err(Failure { error, is_transient: matches!(status, 408 | 429 | 500..) });
+            }
         }
     }
     bail!("it is redirected more than {MAX_REDIRECTS} times")
+}
+
+/// The start and the file's length in a `Content-Range`, which must be the one asked for.
+fn parse_range(range: &str, from: u64) -> Result<(u64, Option<u64>)> {
+    let is_asked = range.starts_with(&format!("bytes {from}-"));
+    ensure!(is_asked, "the server sends {range:?}, where the bytes from {from} on were asked for");
+    Ok((from, range.rsplit_once('/').and_then(|(_, total)| total.parse().ok())))
 }
 
 fn parse(address: &str) -> Result<Uri> {

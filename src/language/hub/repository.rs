@@ -5,15 +5,14 @@
 //! are there, they move into place, and a marker says so.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use tensorkiln_import::decoder::{Hyperparameters, read_json, shard_names};
+use tensorkiln_import::onnx;
 use tensorkiln_ir::{Access, Bytes, bail, ensure};
 
-use super::client::{self, Answer};
 use super::{Hub, Progress, is_plain, verify};
-use crate::language::check_cancel;
 use crate::language::folder_vocabulary::{OPTIONAL_FILES, TOKENIZER};
 use crate::{Error, Result};
 
@@ -29,21 +28,21 @@ const WAITING: &str = ".waiting-";
 const BRANCH: &str = "main";
 
 pub(super) struct Repository<'a> {
-    hub: &'a Hub,
+    pub(super) hub: &'a Hub,
     folder: PathBuf,
-    name: String,
-    progress: &'a mut Progress<'a>,
+    pub(super) name: String,
+    pub(super) progress: &'a mut Progress<'a>,
     /// Known from the first answer on.
-    revision: Option<String>,
+    pub(super) revision: Option<String>,
     /// The files that are waiting.
     fetched: Vec<String>,
 }
 
-fn at(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| Error::new(cause).at(path.display())
+pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::from(cause).at(path.display())
 }
 
-fn remove(path: &Path) -> Result<()> {
+pub(super) fn remove(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(cause) if cause.kind() != ErrorKind::NotFound => Err(at(path)(cause)),
         _ => Ok(()),
@@ -60,6 +59,37 @@ fn shards(folder: &Path) -> Result<Vec<String>> {
     Ok(names.into_iter().map(str::to_owned).collect())
 }
 
+/// The files of the checkpoint in `folder`.
+fn checkpoint_files(folder: &Path) -> Option<Vec<String>> {
+    let weights = match folder.join(WEIGHTS).exists() {
+        true => vec![WEIGHTS.to_owned()],
+        false => shards(folder).ok()?,
+    };
+    let optional = OPTIONAL_FILES.into_iter().filter(|file| folder.join(file).exists());
+    Some(optional.chain([CONFIG, TOKENIZER]).map(str::to_owned).chain(weights).collect())
+}
+
+/// The files that go with `file`: an ONNX model's external data, or a GGUF file's other parts.
+fn companions(folder: &Path, file: &str) -> Result<Vec<String>> {
+    let Some(stem) = file.strip_suffix(".gguf") else {
+        // Only the names in it are read, so it is not worth a copy.
+        let (path, access) = (folder.join(file), Access::Map);
+        let paths =
+            onnx::Model::from_file(Bytes::load(&path, access)?, &path, access)?.external_paths();
+        let names = paths.iter().map(|path| {
+            let parts = path.strip_prefix(folder).unwrap_or(path).iter();
+            let parts = Vec::from_iter(parts.map(|part| part.to_string_lossy()));
+            let name = parts.join("/");
+            ensure!(parts.iter().all(|it| is_plain(it)), "{file} names the unusual file {name:?}");
+            Ok(name)
+        });
+        return names.collect();
+    };
+    let (stem, count) = stem.rsplit_once("-00001-of-").unwrap_or_default();
+    let numbers = 2..=count.parse().unwrap_or(0u16);
+    Ok(numbers.map(|part| format!("{stem}-{part:05}-of-{count}.gguf")).collect())
+}
+
 impl<'a> Repository<'a> {
     pub(super) fn new(
         hub: &'a Hub,
@@ -70,37 +100,32 @@ impl<'a> Repository<'a> {
         Self { hub, folder, name, progress, revision: None, fetched: Vec::new() }
     }
 
-    pub(super) fn gguf(&mut self, file: &str) -> Result<()> {
-        let mut parts = vec![file.to_owned()];
-        if let Some((stem, count)) =
-            file.strip_suffix(".gguf").and_then(|it| it.rsplit_once("-00001-of-"))
-        {
-            let numbers = 2..=count.parse().unwrap_or(0u16);
-            parts.extend(numbers.map(|part| format!("{stem}-{part:05}-of-{count}.gguf")));
-        }
-        self.provide(&format!("{file}{COMPLETE}"), &|_| Some(parts.clone()), &[], &|it| {
-            parts.iter().try_for_each(|part| it.require(part))
+    /// The folder that holds the checkpoint, or else the GGUF or ONNX `file`.
+    pub(super) fn get(&mut self, file: Option<&str>) -> Result<PathBuf> {
+        let Some(file) = file else {
+            let optional = [&OPTIONAL_FILES[..], &[WEIGHTS, INDEX]].concat();
+            return self.provide(COMPLETE, &checkpoint_files, &optional, &Self::fetch_checkpoint);
+        };
+        let needed =
+            |folder: &Path| Some([vec![file.to_owned()], companions(folder, file).ok()?].concat());
+        self.provide(&format!("{file}{COMPLETE}"), &needed, &[], &|it| {
+            it.require(file)?;
+            companions(&it.waiting(), file)?.iter().try_for_each(|other| it.require(other))
         })
     }
 
-    pub(super) fn checkpoint(&mut self) -> Result<()> {
-        let needed = |folder: &Path| {
-            let weights = match folder.join(WEIGHTS).exists() {
-                true => vec![WEIGHTS.to_owned()],
-                false => shards(folder).ok()?,
-            };
-            let optional = OPTIONAL_FILES.into_iter().filter(|file| folder.join(file).exists());
-            let files = optional.chain([CONFIG, TOKENIZER]).map(str::to_owned).chain(weights);
-            folder.join(COMPLETE).exists().then(|| files.collect())
-        };
-        let optional = [&OPTIONAL_FILES[..], &[WEIGHTS, INDEX]].concat();
-        self.provide(COMPLETE, &needed, &optional, &Self::fetch_checkpoint)
+    /// The snapshot of `main` in the cache that Hugging Face's own tools fill.
+    fn shared_snapshot(&self) -> Option<PathBuf> {
+        let name = format!("models--{}", self.name.replace('/', "--"));
+        let repository = self.hub.shared_cache.as_ref()?.join(name);
+        let commit = fs::read_to_string(repository.join("refs").join(BRANCH)).ok()?;
+        is_plain(commit.trim()).then(|| repository.join("snapshots").join(commit.trim()))
     }
 
     fn fetch_checkpoint(&mut self) -> Result<()> {
         ensure!(
             self.fetch(CONFIG)?,
-            "the hub has no config.json for it; to get a GGUF file, add /FILE.gguf to the name"
+            "the hub has no config.json for it; to get one file, add /FILE.gguf or /FILE.onnx to the name"
         );
         // Before the weights, so that an unsupported model costs no long download.
         Hyperparameters::from_config(&read_json(&self.waiting().join(CONFIG))?)?;
@@ -113,7 +138,8 @@ impl<'a> Repository<'a> {
         Ok(())
     }
 
-    /// Runs `fetch` and moves its files into place, unless those that are `needed` are there.
+    /// Runs `fetch` and moves its files into place, unless those that are `needed` are there or in
+    /// the shared cache, and gives their folder.
     /// No earlier copy of an `optional` file is left beside them.
     fn provide(
         &mut self,
@@ -121,11 +147,21 @@ impl<'a> Repository<'a> {
         needed: &dyn Fn(&Path) -> Option<Vec<String>>,
         optional: &[&str],
         fetch: &dyn Fn(&mut Self) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<PathBuf> {
+        let needs_marker = marker == COMPLETE;
         let (folder, marker) = (self.folder.clone(), self.folder.join(marker));
-        let is_there = || needed(&folder).is_some_and(|files| is_whole(&folder, &files, &marker));
+        let is_there = || {
+            (marker.exists() || !needs_marker)
+                && needed(&folder).is_some_and(|files| is_whole(&folder, &files, &marker))
+        };
         if is_there() {
-            return Ok(());
+            return Ok(folder);
+        }
+        let has_all = |snapshot: &PathBuf| {
+            needed(snapshot).is_some_and(|files| files.iter().all(|it| snapshot.join(it).exists()))
+        };
+        if let Some(snapshot) = self.shared_snapshot().filter(has_all) {
+            return Ok(snapshot);
         }
         ensure!(!self.hub.offline, "it has not been downloaded whole, and HF_HUB_OFFLINE is set");
         fs::create_dir_all(&folder).map_err(at(&folder))?;
@@ -133,7 +169,7 @@ impl<'a> Repository<'a> {
         // Some file systems have no locks. Two downloads at once may then fail each other.
         let _ = lock.lock();
         if is_there() {
-            return Ok(());
+            return Ok(folder);
         }
         fetch(self)?;
         remove(&marker)?;
@@ -146,14 +182,19 @@ impl<'a> Repository<'a> {
         }
         fs::write(&marker, self.revision()).map_err(at(&marker))?;
         let _ = fs::remove_dir_all(self.waiting());
-        Ok(())
+        Ok(folder)
     }
 
-    fn revision(&self) -> &str {
+    pub(super) fn revision(&self) -> &str {
         self.revision.as_deref().unwrap_or(BRANCH)
     }
 
-    fn waiting(&self) -> PathBuf {
+    /// Whether the files are known to stay as they are, so that a start of one can be kept.
+    pub(super) fn is_pinned(&self) -> bool {
+        self.revision() != BRANCH
+    }
+
+    pub(super) fn waiting(&self) -> PathBuf {
         self.folder.join(format!("{WAITING}{}", self.revision()))
     }
 
@@ -172,27 +213,9 @@ impl<'a> Repository<'a> {
         Ok(exists)
     }
 
-    fn download(&mut self, file: &str) -> Result<bool> {
-        if self.revision.is_some() && self.waiting().join(file).exists() {
-            return Ok(true);
-        }
-        let path = format!("{}/resolve/{}/{file}", self.name, self.revision());
-        let Some(answer) = client::get(self.hub, &path)? else { return Ok(false) };
-        match (&self.revision, answer.commit.as_deref()) {
-            (None, commit) => self.pin(commit.unwrap_or(BRANCH))?,
-            (Some(pinned), Some(commit)) => {
-                ensure!(pinned == commit, "the hub sends commit {commit:?} in place of {pinned:?}");
-            }
-            (Some(_), None) => {}
-        }
-        if !self.waiting().join(file).exists() {
-            self.save(file, answer)?;
-        }
-        Ok(true)
-    }
-
     /// Settles the revision, and removes what waits from any other, or from an unknown one.
-    fn pin(&mut self, revision: &str) -> Result<()> {
+    pub(super) fn pin(&mut self, commit: Option<&str>) -> Result<()> {
+        let revision = commit.unwrap_or(BRANCH);
         ensure!(is_plain(revision), "the hub names the unusual commit {revision:?}");
         self.revision = Some(revision.to_owned());
         for entry in self.folder.read_dir().map_err(at(&self.folder))?.flatten() {
@@ -202,46 +225,6 @@ impl<'a> Repository<'a> {
             }
         }
         Ok(())
-    }
-
-    fn save(&mut self, file: &str, answer: Answer) -> Result<()> {
-        let (waiting, Answer { body, length, tag, is_framed, .. }) = (self.waiting(), answer);
-        let path = waiting.join(file);
-        fs::create_dir_all(path.parent().unwrap_or(&waiting)).map_err(at(&waiting))?;
-        // The name is always the same, so what a killed process left does not pile up.
-        let partial = waiting.join(".partial");
-        remove(&partial)?;
-        let mut out = File::create_new(&partial).map_err(at(&partial))?;
-        let partial = tempfile::TempPath::try_from_path(partial)?;
-        let mut body = body.into_reader().take(length.map_or(u64::MAX, |it| it.saturating_add(1)));
-        let (mut buffer, mut done) = (vec![0; 1 << 20], 0);
-        loop {
-            (self.progress)(file, done, length);
-            check_cancel()?;
-            match body.read(&mut buffer)? {
-                0 => break,
-                count => {
-                    out.write_all(&buffer[..count])?;
-                    done += count as u64;
-                }
-            }
-        }
-        out.sync_all()?;
-        drop(out);
-        if let Some(length) = length {
-            ensure!(done <= length, "it is longer than the {length} bytes that the hub gives");
-            ensure!(done == length, "it ends after {done} of its {length} bytes");
-        }
-        // The file is this process's own until it gets its name.
-        let contents = Bytes::load(&partial, Access::Map)?;
-        let is_hashed = tag.map_or(Ok(false), |tag| verify::hash(&contents, &tag))?;
-        ensure!(
-            is_hashed || is_framed || length.is_some(),
-            "the hub gives neither its size nor its hash"
-        );
-        verify::format(file, &contents, is_hashed)?;
-        drop(contents);
-        partial.persist(&path).map_err(|cause| at(&path)(cause.error))
     }
 }
 

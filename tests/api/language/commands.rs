@@ -20,7 +20,10 @@ pub fn folder() -> TempDir {
 pub fn program(folder: &Path, line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tensorkiln"));
     command.args(line.split(' ')).current_dir(folder).env("HF_HOME", folder.join("home"));
-    command.env("HF_HUB_OFFLINE", "1").env_remove("HF_TOKEN");
+    command.env("HF_HUB_OFFLINE", "1");
+    for name in ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"] {
+        command.env_remove(name);
+    }
     for name in ["http_proxy", "https_proxy", "all_proxy", "no_proxy"] {
         command.env_remove(name).env_remove(name.to_uppercase());
     }
@@ -149,4 +152,62 @@ fn logits_do_not_replace_a_file_of_the_model() {
         let line = format!("generate model --prompt a --max-tokens 1 --logits model/{file}");
         assert_fails(program(folder.path(), &line).output().unwrap(), "own inputs");
     }
+}
+
+#[test]
+fn a_prompt_comes_from_a_file_or_from_stdin() {
+    let folder = folder();
+    fs::write(folder.path().join("a.txt"), "\u{feff}x\r\ny\r\n").unwrap();
+    let line = |flags: &str| format!("generate model --max-tokens 1 --json{flags}");
+    let ids = |flags: &str| {
+        let input = fs::File::open(folder.path().join("a.txt")).unwrap();
+        let output = program(folder.path(), &line(flags)).stdin(input).output().unwrap();
+        serde_json::from_str::<Value>(&printed(output)).unwrap()["prompt_ids"].take()
+    };
+    for flags in ["", " --prompt-file a.txt", " --prompt-file -"] {
+        assert_eq!(ids(flags), json!([120, 10, 121]));
+    }
+    assert_eq!(ids(" --chat-file a.txt"), ids(" --chat x\ny"));
+    assert_eq!(ids(" --system z"), ids(" --system z --chat x\ny"));
+    assert_fails(program(folder.path(), &line("")).output().unwrap(), "there is no prompt");
+    let over_the_prompt = line(" --prompt-file a.txt --logits a.txt");
+    assert_fails(program(folder.path(), &over_the_prompt).output().unwrap(), "own inputs");
+}
+
+#[test]
+fn sampling_flags_reach_the_answer() {
+    let folder = folder();
+    fs::write(folder.path().join("schema.json"), r#"{"const": [1]}"#).unwrap();
+    let text =
+        |flags| run(&folder, &format!("generate model --prompt a --json {flags}"))["text"].take();
+    assert_eq!(text("--json-schema schema.json"), "[1]");
+    let biased = "--logit-bias 120=900 --logit-bias 121=750 --frequency-penalty 100 --stop yx";
+    assert_eq!(text(biased), "xx");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_terminal_gets_a_chat_that_remembers_its_turns() {
+    use std::io::Write;
+    use std::os::fd::{FromRawFd, OwnedFd};
+    use std::ptr::{null, null_mut};
+
+    let (mut keyboard, mut terminal) = (0, 0);
+    // SAFETY: only the two numbers are written, and each is then a descriptor that nothing owns.
+    #[allow(unsafe_code)]
+    let [keyboard, terminal] = unsafe {
+        assert_eq!(libc::openpty(&mut keyboard, &mut terminal, null_mut(), null(), null()), 0);
+        [keyboard, terminal].map(|number| OwnedFd::from_raw_fd(number))
+    };
+    let (folder, mut keyboard) = (folder(), fs::File::from(keyboard));
+    keyboard.write_all(b"p\n\nq\nr\n\x04").unwrap();
+    let line = "generate model --max-tokens 1 --logit-bias 120=900 --json";
+    let output = program(folder.path(), line).stdin(terminal).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("forgets the oldest turns"));
+    let prompts = Vec::from_iter(printed(output).lines().map(|line| {
+        let report: Value = serde_json::from_str(line).unwrap();
+        let ids = report["prompt_ids"].as_array().unwrap().iter();
+        String::from_iter(ids.filter_map(|id| u8::try_from(id.as_u64()?).ok().map(char::from)))
+    }));
+    assert_eq!(prompts, ["user:p", "user:passistant:xuser:q", "user:qassistant:xuser:r"]);
 }

@@ -28,6 +28,10 @@ enum Fault {
     Flipped,
     WebPage,
     Stalled,
+    /// Refused with status 503, once.
+    Busy,
+    /// Cut after some bytes more each time, by a server that takes ranges.
+    Breaking,
 }
 
 #[derive(Default)]
@@ -73,28 +77,49 @@ impl Mock {
                 let name = path.rsplit('/').next().unwrap();
                 let fault = state.fault.filter(|it| it.0 == name).map(|it| it.1);
                 let commit = format!("X-Repo-Commit: {}\r\n", hex([state.commit; 20]));
+                state.fault.take_if(|_| fault == Some(Fault::Busy));
                 drop(state);
-                let (status, headers, mut body) = match (fs::read(files.join(name)), &storage) {
-                    _ if path.starts_with("/owner/other") => (401, String::new(), Vec::new()),
-                    (Err(_), _) => (404, commit, Vec::new()),
-                    (Ok(body), None) => (200, format!("ETag: \"{}\"\r\n", hex([7; 32])), body),
-                    (Ok(body), _) if path.starts_with("/cache/") => (200, commit, body),
-                    (Ok(body), Some(storage)) => {
-                        let blob = [format!("blob {}\0", body.len()).as_bytes(), &body].concat();
-                        let (place, hash) = match name.ends_with(".json") {
-                            true => ("/cache", digest(&SHA1_FOR_LEGACY_USE_ONLY, &blob)),
-                            false => (&**storage, digest(&SHA256, &body)),
-                        };
-                        let (hash, size) = (hex(hash), body.len());
-                        let linked =
-                            format!("X-Linked-Etag: \"{hash}\"\r\nX-Linked-Size: {size}\r\n");
-                        (302, format!("{commit}{linked}Location: {place}/{name}\r\n"), Vec::new())
-                    }
-                };
-                let (fault, whole) = (fault.filter(|_| status == 200), body.len());
+                let (mut status, mut headers, mut body) =
+                    match (fs::read(files.join(name)), &storage) {
+                        _ if fault == Some(Fault::Busy) => (503, String::new(), Vec::new()),
+                        _ if path.starts_with("/owner/other") => (401, String::new(), Vec::new()),
+                        (Err(_), _) => (404, commit, Vec::new()),
+                        (Ok(body), None) => (200, format!("ETag: \"{}\"\r\n", hex([7; 32])), body),
+                        (Ok(body), _) if path.starts_with("/cache/") => (200, commit, body),
+                        (Ok(body), Some(storage)) => {
+                            let blob =
+                                [format!("blob {}\0", body.len()).as_bytes(), &body].concat();
+                            let (place, hash) = match name.ends_with(".json") {
+                                true => ("/cache", digest(&SHA1_FOR_LEGACY_USE_ONLY, &blob)),
+                                false => (&**storage, digest(&SHA256, &body)),
+                            };
+                            let (hash, size) = (hex(hash), body.len());
+                            let linked =
+                                format!("X-Linked-Etag: \"{hash}\"\r\nX-Linked-Size: {size}\r\n");
+                            (
+                                302,
+                                format!("{commit}{linked}Location: {place}/{name}\r\n"),
+                                Vec::new(),
+                            )
+                        }
+                    };
+                let fault = fault.filter(|_| status == 200);
+                let from =
+                    request.split("range: bytes=").nth(1).and_then(|it| it.split('-').next());
+                if let Some(from) = from.filter(|_| fault == Some(Fault::Breaking)) {
+                    let range = format!(
+                        "Content-Range: bytes {from}-{}/{}\r\n",
+                        body.len() - 1,
+                        body.len()
+                    );
+                    (status, headers) = (206, headers + &range);
+                    body.drain(..from.parse::<usize>().unwrap());
+                }
+                let whole = body.len();
                 match fault {
                     Some(Fault::Flipped) => body[whole - 9] ^= 1,
                     Some(Fault::WebPage) => body = format!("{:whole$}", "<html>").into(),
+                    Some(Fault::Breaking) => body.truncate(10_000),
                     Some(_) => body.truncate(100),
                     None => {}
                 }
@@ -194,7 +219,7 @@ fn a_proxy_is_used_or_refused_but_never_passed_by() {
     for unusable in [&proxy.replace("http", "socks5"), "not an address"] {
         assert_fails(hub.run("owner/tiny", &[("ALL_PROXY", unusable)]), "is set, but not to");
     }
-    assert_eq!((asked.lock().unwrap().len(), hub.take_requests().len()), (1, 0));
+    assert!(!asked.lock().unwrap().is_empty() && hub.take_requests().is_empty());
     printed(hub.run("owner/tiny", &[("HTTP_PROXY", &proxy), ("NO_PROXY", "other, 127.0.0.1")]));
 }
 
@@ -212,4 +237,63 @@ fn a_stalled_body_is_an_error() {
     let result = client.timeout(Duration::from_millis(200)).download("owner/tiny", |_, _, _| ());
     let message = crate::failure(result);
     assert!(message.contains("timeout") || message.contains("HF_HUB_OFFLINE"), "{message}");
+}
+
+#[test]
+fn a_download_tries_again_and_goes_on_where_it_broke_off() {
+    let hub = Mock::new();
+    hub.spoil(Some((SHARD, Fault::Cut)));
+    assert_fails(hub.run("owner/tiny", &[]), SHARD);
+    hub.spoil(Some((SHARD, Fault::Breaking)));
+    hub.take_requests();
+    let local = printed(hub.run("model", OFFLINE));
+    assert_eq!(printed(hub.run("owner/tiny", &[])), local);
+    let requests = hub.take_requests();
+    for from in [100, 10_100, 40_100] {
+        assert!(requests.iter().any(|(_, head)| head.contains(&format!("range: bytes={from}-"))));
+    }
+    hub.spoil(Some(("config.json", Fault::Busy)));
+    assert_eq!(printed(hub.run("owner/again", &[])), local);
+}
+
+#[test]
+fn the_cache_and_the_token_of_hugging_faces_tools_are_used() {
+    let (hub, commit) = (Mock::new(), hex([3; 20]));
+    let home = hub.folder.path().join("home");
+    let cached = home.join("hub/models--owner--tiny");
+    let snapshot = cached.join("snapshots").join(&commit);
+    Tiny::new("llama", json!({})).write_folder(&snapshot, DType::F32, 2);
+    fs::create_dir(cached.join("refs")).unwrap();
+    fs::write(cached.join("refs/main"), commit).unwrap();
+    assert_eq!(printed(hub.run("owner/tiny", OFFLINE)), printed(hub.run("model", OFFLINE)));
+    printed(hub.run("owner/tiny", &[]));
+    assert!(hub.take_requests().is_empty());
+
+    fs::remove_file(snapshot.join(SHARD)).unwrap();
+    assert_fails(hub.run("owner/tiny", OFFLINE), "has not been downloaded whole");
+    fs::write(home.join("token"), "secret\n").unwrap();
+    printed(hub.run("owner/tiny", &[]));
+    let requests = hub.take_requests();
+    assert!(requests.iter().all(|(is_storage, head)| head.contains("secret") != *is_storage));
+}
+
+#[test]
+fn an_onnx_file_comes_with_its_external_data() {
+    let field = |number: u8, bytes: &[u8]| [&[number << 3 | 2, bytes.len() as u8], bytes].concat();
+    let location = [field(1, b"location"), field(2, b"a.data")].concat();
+    // One float called w, which lies in a.data and is the graph's output.
+    let weight = [&[8, 1, 16, 1], &field(8, b"w")[..], &field(13, &location), &[112, 1]].concat();
+    let graph = [field(5, &weight), field(12, &field(1, b"w"))].concat();
+    let model = [&[8, 8], &field(7, &graph)[..], &field(8, &[16, 17])].concat();
+    let hub = Mock::new();
+    fs::write(hub.folder.path().join("model/a.onnx"), model).unwrap();
+    fs::write(hub.folder.path().join("model/a.data"), 2.5f32.to_le_bytes()).unwrap();
+    let run = |line: &str, offline| {
+        let mut command = program(hub.folder.path(), line);
+        command.env("HF_ENDPOINT", &hub.endpoint).env("HF_HUB_OFFLINE", offline).output().unwrap()
+    };
+    assert!(printed(run("run owner/tiny/onnx/a.onnx", "0")).contains("2.5"));
+    assert!(printed(run("inspect owner/tiny/onnx/a.onnx", "1")).contains("w: f32[1]"));
+    printed(run("bench owner/tiny/onnx/a.onnx --seconds 0", "1"));
+    assert_fails(run("run owner/tiny", "1"), "the path of an ONNX file");
 }

@@ -29,7 +29,7 @@ fn interpreted(path: &Path) -> Vec<f32> {
 }
 
 #[track_caller]
-fn assert_close(got: &[f32], want: &[f32], tolerance: f32) {
+pub fn assert_close(got: &[f32], want: &[f32], tolerance: f32) {
     let bound = tolerance * want.iter().fold(0.0, |peak: f32, x| peak.max(x.abs()));
     assert_eq!(got.len(), want.len());
     for (at, (got, want)) in got.iter().zip(want).enumerate() {
@@ -108,7 +108,7 @@ fn rope_is_scaled_alike_from_a_config_and_from_gguf() {
     let unscaled = from_file(&plain());
     for (scaling, file) in [
         (&linear, with_keys(json!({ "llama.rope.scale_linear": 2.5 }))),
-        (&linear, Tiny { rope_divisors: vec![2.5; 4], ..plain() }),
+        (&linear, Tiny { gguf_vectors: vec![("rope_freqs.weight", vec![2.5; 4])], ..plain() }),
         (&yarn, with_keys(yarn_keys)),
         (&gain, with_keys(json!({ "llama.rope.scaling.attn_factor": 1.5 }))),
         (&both, with_keys(both_keys)),
@@ -121,17 +121,31 @@ fn rope_is_scaled_alike_from_a_config_and_from_gguf() {
 }
 
 #[test]
-fn each_pre_tokenizer_cuts_numbers_in_its_own_way() {
-    for (splitting, pieces) in
-        [("gpt-2", 1), ("default", 3), ("llama-bpe", 2), ("qwen2", 4), ("smollm", 4)]
-    {
+fn each_pre_tokenizer_cuts_numbers_and_words_in_its_own_way() {
+    for (splitting, pieces) in [
+        ("gpt-2", [1, 1]),
+        ("default", [3, 1]),
+        ("llama-bpe", [2, 1]),
+        ("dbrx", [3, 1]),
+        ("qwen2", [4, 1]),
+        ("smollm", [4, 1]),
+        ("seed-coder", [4, 1]),
+        ("tekken", [4, 2]),
+        ("gpt-4o", [3, 2]),
+        ("deepseek-llm", [1, 1]),
+        ("deepseek-coder", [4, 1]),
+        ("viking", [4, 1]),
+    ] {
         let mut tiny = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
         let keys = json!({
-            "tokenizer.ggml.pre": splitting, "tokenizer.ggml.tokens": ["1", "11", "111", "1111"],
-            "tokenizer.ggml.token_type": [1, 1, 1, 1], "tokenizer.ggml.merges": ["1 1", "11 11"],
+            "tokenizer.ggml.pre": splitting, "tokenizer.ggml.token_type": vec![1; 7],
+            "tokenizer.ggml.tokens": ["1", "11", "111", "1111", "a", "B", "aB"],
+            "tokenizer.ggml.merges": ["1 1", "11 11", "a B"],
         });
         tiny.gguf_keys = keys.as_object().unwrap().clone();
-        assert_eq!(open(&tiny).1.encode_part("1111").unwrap().len(), pieces, "{splitting}");
+        let model = open(&tiny).1;
+        let found = ["1111", "aB"].map(|text| model.encode_part(text).unwrap().len());
+        assert_eq!(found, pieces, "{splitting}");
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use tensorkiln::language::{End, LanguageModel, Message, Sampling};
+use tensorkiln::language::{ChatOptions, End, LanguageModel, Message, Sampling};
 use tensorkiln_ir::DType;
 
 use super::models::{generated, open};
@@ -14,14 +14,14 @@ fn small() -> Tiny {
 }
 
 /// `keys` are those after `tokenizer.`.
-fn from_gguf(keys: Value) -> LanguageModel {
+pub fn from_gguf(keys: Value) -> LanguageModel {
     let keys =
         keys.as_object().unwrap().iter().map(|(key, it)| (format!("tokenizer.{key}"), it.clone()));
     open(&Tiny { gguf_keys: keys.collect(), ..small() }).1
 }
 
 /// `files` gives keys to put into each JSON file.
-fn from_folder(files: Value) -> LanguageModel {
+pub fn from_folder(files: Value) -> LanguageModel {
     let folder = tempfile::tempdir().unwrap();
     small().write_folder(folder.path(), DType::F32, 1);
     for (name, keys) in files.as_object().unwrap() {
@@ -162,4 +162,41 @@ fn an_answer_ends_at_the_tokens_that_the_files_name() {
     assert_eq!(answer(from_folder(overridden)).2, Some(End::MaxTokens));
     let banned = json!({ "generation_config.json": { "begin_suppress_tokens": first } });
     assert_ne!(answer(from_folder(banned)).0, first);
+}
+
+#[test]
+fn templates_get_tools_variables_and_fields_as_plain_text_in_their_order() {
+    let template = "{{ tools | tojson }}{{ mood }}{{ messages[0].tool_calls[0].n + 1 }}";
+    let named = json!([
+        { "name": "default", "template": "{{ 1 }}" }, { "name": "tool_use", "template": template },
+    ]);
+    let model = from_folder(json!({ "tokenizer_config.json": { "chat_template": named } }));
+    let messages = [Message::assistant("").field("tool_calls", r#"[{"n": 2}]"#).unwrap()];
+    let tools = r#"[{"z": "</s>", "a": 1.5}]"#;
+    let options = ChatOptions::new().tools(tools).unwrap().variable("mood", r#""!""#).unwrap();
+    let text =
+        |options| model.decode(&model.encode_chat_with(&messages, options).unwrap()).unwrap();
+    assert_eq!(text(&options), format!("{tools}!3"));
+    assert_eq!(text(&ChatOptions::new()), "1");
+
+    let without = from_gguf(json!({})).encode_chat_with(&messages, &options);
+    assert!(crate::failure(without).contains("takes no tools"));
+    assert!(crate::failure(ChatOptions::new().tools("{}")).contains("a JSON list"));
+    assert!(crate::failure(ChatOptions::new().variable("a", "b")).contains("must be JSON"));
+}
+
+#[test]
+fn a_started_answer_is_left_open() {
+    let options = ChatOptions::new().continue_last_message(true);
+    let open = |template: &str, messages: &[Message]| {
+        let model = from_gguf(json!({ "chat_template": template }));
+        model.decode(&model.encode_chat_with(messages, &options)?)
+    };
+    let messages = [Message::user("x "), Message::assistant("x ")];
+    let each =
+        |filter| format!("{{% for m in messages %}}[{{{{ m.content{filter} }}}}]{{% endfor %}}");
+    assert_eq!(open(&each(""), &messages).unwrap(), "[x ][x ");
+    assert_eq!(open(&each("|trim"), &messages).unwrap(), "[x][x");
+    assert!(crate::failure(open("{{ 1 }}", &messages)).contains("leaves out"));
+    assert!(crate::failure(open(&each(""), &[])).contains("no last message"));
 }

@@ -30,7 +30,7 @@ fn configs_that_would_give_wrong_answers_are_refused_by_name() {
         (json!({ "model_type": "gemma" }), "architecture \"gemma\""),
         (json!({ "architectures": ["LlamaForSequenceClassification"] }), "SequenceClassification"),
         (json!({ "hidden_act": "gelu" }), "activation \"gelu\""),
-        (json!({ "rope_scaling": { "type": "longrope" } }), "\"longrope\""),
+        (json!({ "rope_scaling": { "type": "axial" } }), "\"axial\""),
         (json!({ "rope_scaling": { "type": "linear" } }), "factor"),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         (json!({ "quantization_config": { "quant_method": "awq" } }), "\"awq\""),
@@ -151,28 +151,6 @@ fn configs_that_say_the_same_in_other_ways_are_read_alike() {
         ),
     ] {
         assert_eq!(read(one), read(other));
-    }
-}
-
-#[test]
-fn the_context_ends_at_a_window_only_if_a_layer_has_it() {
-    let (full, mixed) = (["full_attention"; 2], ["full_attention", "sliding_attention"]);
-    for (architecture, mut changes, context) in [
-        ("mistral", json!({}), 4096),
-        ("mistral", json!({ "sliding_window": null }), 9000),
-        ("mistral", json!({ "sliding_window": 8, "layer_types": full }), 9000),
-        ("qwen2", json!({ "sliding_window": 8, "max_window_layers": 0 }), 9000),
-        ("qwen2", json!({ "use_sliding_window": true, "max_window_layers": 1 }), 4096),
-        ("qwen2", json!({ "use_sliding_window": true, "max_window_layers": 2 }), 9000),
-        (
-            "qwen3",
-            json!({ "use_sliding_window": true, "sliding_window": 8, "layer_types": mixed }),
-            8,
-        ),
-    ] {
-        changes["max_position_embeddings"] = 9000.into();
-        let config = Tiny::new(architecture, changes).config;
-        assert_eq!(Hyperparameters::from_config(&config).unwrap().context, context, "{config}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! Decoders: their node lists, their checkpoints, and what their graphs compute.
 
 mod checkpoints;
+mod families;
 mod graphs;
 mod lists;
 mod tiny;

@@ -12,7 +12,6 @@ use tensorkiln_ir::{Array, DType, Encoding, Scalar};
 pub const VOCABULARY: usize = 260;
 pub const START: u32 = 258;
 pub const END: u32 = 259;
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
 const TEMPLATE: &str = "{% for m in messages %}{{ bos_token + m.role + ':' + m.content.strip() }}\
     {{ eos_token }}{% endfor %}{% if add_generation_prompt %}{{ bos_token }}{% endif %}";
 
@@ -68,19 +67,20 @@ pub struct Tiny {
     pub tensors: Vec<Tensor>,
     /// Replace or add to the keys of the GGUF file.
     pub gguf_keys: Map<String, Value>,
-    /// The GGUF file's `rope_freqs.weight`, if any.
-    pub rope_divisors: Vec<f64>,
+    /// Further tensors of the GGUF file, by name.
+    pub gguf_vectors: Vec<(&'static str, Vec<f64>)>,
 }
 
 impl Tiny {
     /// A model of `architecture`, with `changes` made to its config.
     pub fn new(architecture: &str, changes: Value) -> Self {
+        let (is_gemma, is_phi) = (architecture == "gemma3_text", architecture == "phi3");
         let mut config = json!({
             "model_type": architecture, "num_hidden_layers": 2, "hidden_size": 32,
             "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2,
             "head_dim": if architecture == "qwen3" { 16 } else { 8 }, "vocab_size": VOCABULARY,
             "max_position_embeddings": 48, "rms_norm_eps": 1e-5, "rope_theta": 100.0,
-            "tie_word_embeddings": architecture == "llama", "eos_token_id": END,
+            "tie_word_embeddings": architecture == "llama" || is_gemma, "eos_token_id": END,
         });
         config.as_object_mut().unwrap().extend(changes.as_object().cloned().unwrap_or_default());
         let size = |key: &str| config[key].as_u64().unwrap() as usize;
@@ -104,23 +104,35 @@ impl Tiny {
                 add(name, format!("blk.{layer}.{gguf_name}.{kind}"), shape);
             };
             add("input_layernorm", "attn_norm", "weight", &[hidden]);
-            for (letter, rows) in [("q", queries), ("k", keys), ("v", keys)] {
+            let (apart, fused) =
+                ([("q", queries), ("k", keys), ("v", keys)], [("qkv", queries + 2 * keys)]);
+            for &(letter, rows) in if is_phi { &fused[..] } else { &apart } {
                 let (name, short) = (format!("self_attn.{letter}"), format!("attn_{letter}"));
                 add(&format!("{name}_proj"), &short, "weight", &[rows, hidden]);
                 if architecture == "qwen2" {
                     add(&format!("{name}_proj"), &short, "bias", &[rows]);
                 }
-                if architecture == "qwen3" && letter != "v" {
+                if (architecture == "qwen3" || is_gemma) && letter != "v" {
                     add(&format!("{name}_norm"), &format!("{short}_norm"), "weight", &[head]);
                 }
             }
             add("self_attn.o_proj", "attn_output", "weight", &[hidden, queries]);
-            add("post_attention_layernorm", "ffn_norm", "weight", &[hidden]);
-            add("mlp.gate_proj", "ffn_gate", "weight", &[inner, hidden]);
-            add("mlp.up_proj", "ffn_up", "weight", &[inner, hidden]);
+            if is_gemma {
+                add("post_attention_layernorm", "post_attention_norm", "weight", &[hidden]);
+                add("pre_feedforward_layernorm", "ffn_norm", "weight", &[hidden]);
+                add("post_feedforward_layernorm", "post_ffw_norm", "weight", &[hidden]);
+            } else {
+                add("post_attention_layernorm", "ffn_norm", "weight", &[hidden]);
+            }
+            if is_phi {
+                add("mlp.gate_up_proj", "ffn_up", "weight", &[2 * inner, hidden]);
+            } else {
+                add("mlp.gate_proj", "ffn_gate", "weight", &[inner, hidden]);
+                add("mlp.up_proj", "ffn_up", "weight", &[inner, hidden]);
+            }
             add("mlp.down_proj", "ffn_down", "weight", &[hidden, inner]);
         }
-        Self { config, tensors, gguf_keys: Map::new(), rope_divisors: Vec::new() }
+        Self { config, tensors, gguf_keys: Map::new(), gguf_vectors: Vec::new() }
     }
 
     /// Writes the model to the folder `folder`, in `shards` files.
@@ -162,7 +174,7 @@ impl Tiny {
 
     /// Writes the model to the file `path`, with matrices stored as `storage`.
     pub fn write_gguf(&self, path: &Path, storage: Storage) -> PathBuf {
-        let architecture = self.config["model_type"].as_str().unwrap();
+        let architecture = self.config["model_type"].as_str().unwrap().trim_end_matches("_text");
         let kinds: Vec<u32> =
             (0..VOCABULARY as u32).map(|id| if id < START { 1 } else { 3 }).collect();
         let keys = json!({
@@ -186,16 +198,19 @@ impl Tiny {
         ] {
             keys.insert(format!("{architecture}.{key}"), self.config[source].clone());
         }
+        if let Some(window) = self.config["sliding_window"].as_u64() {
+            keys.insert(format!("{architecture}.attention.sliding_window"), window.into());
+        }
         keys.extend(self.gguf_keys.clone());
 
         let (mut file, mut data) = ([*MAGIC, 3u32.to_le_bytes()].concat(), Vec::new());
-        let divisors = (!self.rope_divisors.is_empty()).then(|| Tensor {
+        let vectors = Vec::from_iter(self.gguf_vectors.iter().map(|(name, values)| Tensor {
             name: String::new(),
-            gguf_name: ROPE_DIVISORS.to_owned(),
-            shape: vec![self.rope_divisors.len()],
+            gguf_name: (*name).to_owned(),
+            shape: vec![values.len()],
             seed: 0,
-        });
-        let tensors: Vec<_> = self.tensors.iter().chain(&divisors).collect();
+        }));
+        let tensors: Vec<_> = self.tensors.iter().chain(&vectors).collect();
         file.extend([tensors.len(), keys.len()].map(|n| (n as u64).to_le_bytes()).concat());
         for (key, value) in &keys {
             let (kind, bytes) = encode(value);
@@ -221,10 +236,14 @@ impl Tiny {
         path.to_owned()
     }
 
-    /// A Llama's GGUF file interleaves the halves of each head of queries and keys.
+    /// A Llama's GGUF file interleaves the halves of each head of queries and keys, and a
+    /// Gemma's has 1 added to its norms.
     fn gguf_values(&self, tensor: &Tensor) -> Vec<f64> {
-        if tensor.gguf_name == ROPE_DIVISORS {
-            return self.rope_divisors.clone();
+        if let Some((_, values)) = self.gguf_vectors.iter().find(|it| it.0 == tensor.gguf_name) {
+            return values.clone();
+        }
+        if self.config["model_type"] == "gemma3_text" && tensor.name.ends_with("norm.weight") {
+            return tensor.values().iter().map(|value| value + 1.0).collect();
         }
         let (values, head) = (tensor.values(), self.config["head_dim"].as_u64().unwrap() as usize);
         let turned = tensor.name.contains("q_proj") || tensor.name.contains("k_proj");
