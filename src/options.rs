@@ -172,7 +172,7 @@ impl Options {
 
     pub(crate) fn for_driver(&self) -> Result<driver::Options> {
         let find = |name: &str| {
-            ir::Isa::ALL.into_iter().find(|isa| isa.name() == name).ok_or_else(|| {
+            ir::Isa::named(name).ok_or_else(|| {
                 let known = ir::Isa::ALL.map(ir::Isa::name).join(", ");
                 Error::new(format!("{name:?} is not an instruction set; there are {known}"))
             })

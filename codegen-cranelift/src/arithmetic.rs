@@ -153,7 +153,7 @@ impl Translator<'_> {
     }
 
     pub(crate) fn dot(&mut self, dot: Dot, [sum, a, b]: [Value; 3]) -> Value {
-        let native = matches!(self.isa, Isa::Avx2Vnni | Isa::Avx512Vnni) && dot == Dot::U8I8;
+        let native = self.isa.has_vnni() && dot == Dot::U8I8;
         let products = match dot {
             Dot::I16 => self.dot_pairs(a, b),
             Dot::U8I8Halves => return self.dot_halves([sum, a, b]),

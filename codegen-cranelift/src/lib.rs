@@ -5,38 +5,43 @@
 //! The IR is already optimized, and Cranelift's own optimizer only adds spills to it, so it is off.
 //!
 //! Cranelift's vectors stop at 128 bits. Where the processor's are wider, a function that has use
-//! for them is compiled by `tensorkiln-codegen-x86` instead, unless the unit is [`Unit::narrow`].
+//! for them is compiled by `tensorkiln-codegen-x86` instead, unless [`Unit::at_128_bits`] says not.
 
 mod arithmetic;
-mod code_memory;
 mod convert;
 mod link;
 mod memory;
+mod object_file;
 mod shuffle;
 mod translate;
+mod unwind;
 mod wide;
 
+use std::collections::hash_map::Entry;
 use std::sync::{Mutex, PoisonError};
 
 use cranelift_codegen::control::ControlPlane;
-use cranelift_codegen::isa::{self, OwnedTargetIsa};
+use cranelift_codegen::isa::{self, OwnedTargetIsa, TargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_codegen::{CompiledCode, Context, ir};
 use cranelift_module::{FuncId, ModuleReloc};
 use rustc_hash::FxHashMap;
-use target_lexicon::Triple;
+use target_lexicon::{BinaryFormat, Triple};
 use tensorkiln_codegen_x86::compile_with_listing;
 use tensorkiln_ir::kernel::Module;
-use tensorkiln_ir::{Error, ErrorKind, Isa, Result};
+use tensorkiln_ir::{Error, ErrorKind, Isa, ObjectPlan, Result};
 
-pub use link::Jit;
+use crate::unwind::Unwind;
 
 /// A valid module, and the machine that it is compiled for.
 pub struct Unit<'a> {
     module: &'a Module,
-    isa: Isa,
-    machine: OwnedTargetIsa,
-    narrow: bool,
+    /// `None` for code that runs in this process.
+    plan: Option<&'a ObjectPlan>,
+    /// Of each function.
+    isas: Vec<Isa>,
+    machines: FxHashMap<Isa, OwnedTargetIsa>,
+    uses_encoder: bool,
     imports: Vec<&'a str>,
     /// The numbers that linking will give: functions then imports, and apart from them data.
     numbers: FxHashMap<&'a str, u32>,
@@ -51,6 +56,8 @@ pub struct Compiled {
     position: usize,
     bytes: Vec<u8>,
     relocations: Vec<ModuleReloc>,
+    /// Only for an object file.
+    unwind: Option<Unwind>,
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
@@ -60,29 +67,21 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 impl<'a> Unit<'a> {
     /// For code that runs in this process.
     pub fn for_host(module: &'a Module, isa: Isa) -> Result<Self> {
-        Self::new(module, isa, Triple::host(), false)
+        Self::new(module, vec![isa; module.functions.len()], None)
     }
 
-    /// For a position-independent object file.
-    pub fn for_object(module: &'a Module, isa: Isa, triple: &Triple) -> Result<Self> {
-        Self::new(module, isa, triple.clone(), true)
+    /// For an object file.
+    pub fn for_object(plan: &'a ObjectPlan) -> Result<Self> {
+        Self::new(&plan.module, plan.isas.clone(), Some(plan))
     }
 
-    fn new(module: &'a Module, isa: Isa, triple: Triple, object: bool) -> Result<Self> {
-        let mut shared = settings::builder();
-        for (name, value) in [
-            ("opt_level", "none"),
-            ("enable_verifier", if cfg!(debug_assertions) { "true" } else { "false" }),
-            ("is_pic", if object { "true" } else { "false" }),
-            ("unwind_info", "false"),
-            ("enable_probestack", "true"),
-            ("probestack_strategy", "inline"),
-        ] {
-            shared.set(name, value).map_err(failed)?;
+    fn new(module: &'a Module, isas: Vec<Isa>, plan: Option<&'a ObjectPlan>) -> Result<Self> {
+        let mut machines = FxHashMap::default();
+        for &isa in &isas {
+            if let Entry::Vacant(entry) = machines.entry(isa) {
+                entry.insert(machine(isa, plan)?);
+            }
         }
-        let mut machine = isa::lookup(triple).map_err(failed)?;
-        extensions(isa).iter().try_for_each(|name| machine.enable(name)).map_err(failed)?;
-        let machine = machine.finish(settings::Flags::new(shared)).map_err(failed)?;
         let imports: Vec<_> = module.imports().iter().map(|import| import.name).collect();
         let functions = module.functions.iter().map(|function| &*function.name);
         let data = module.data.iter().map(|(name, _)| &**name);
@@ -90,9 +89,10 @@ impl<'a> Unit<'a> {
             functions.chain(imports.iter().copied()).zip(0..).chain(data.zip(0..)).collect();
         Ok(Self {
             module,
-            isa,
-            machine,
-            narrow: false,
+            plan,
+            isas,
+            machines,
+            uses_encoder: true,
             imports,
             numbers,
             contexts: Mutex::default(),
@@ -101,8 +101,19 @@ impl<'a> Unit<'a> {
     }
 
     /// Whether Cranelift itself compiles every function, in registers of 128 bits.
-    pub fn narrow(self, narrow: bool) -> Self {
-        Self { narrow, ..self }
+    pub fn at_128_bits(self, is_limited: bool) -> Self {
+        Self { uses_encoder: !is_limited, ..self }
+    }
+
+    fn machine(&self, position: usize) -> &dyn TargetIsa {
+        &*self.machines[&self.isas[position]]
+    }
+
+    /// Whether a direct call can reach the import called `name`. COFF has no table of addresses
+    /// to call through: its linker adds a jump.
+    fn is_near(&self, name: &str) -> bool {
+        self.plan
+            .is_some_and(|plan| plan.format() == BinaryFormat::Coff || plan.stub(name).is_some())
     }
 
     /// Compiles the function at `position` in the module.
@@ -115,8 +126,10 @@ impl<'a> Unit<'a> {
             let relocations = code.buffer.relocs().iter();
             let relocations = relocations.map(|r| ModuleReloc::from_mach_reloc(r, function, id));
             let bytes = code.code_buffer().to_vec();
-            Compiled { position, bytes, relocations: relocations.collect() }
-        })
+            let unwind = code.create_unwind_info(self.machine(position)).map_err(failed)?;
+            let unwind = unwind.filter(|_| self.plan.is_some()).map(Unwind::Cranelift);
+            Ok(Compiled { position, bytes, relocations: relocations.collect(), unwind })
+        })?
     }
 
     /// The module as Cranelift's IR.
@@ -146,7 +159,7 @@ impl<'a> Unit<'a> {
     }
 
     fn translate(&self, position: usize) -> ir::Function {
-        translate::function(self, &self.module.functions[position])
+        translate::function(self, position)
     }
 
     fn lower<T>(
@@ -162,7 +175,7 @@ impl<'a> Unit<'a> {
         context.func = self.translate(position);
         context.set_disasm(listing);
         let name = &self.module.functions[position].name;
-        let outcome = context.compile(&*self.machine, &mut ControlPlane::default());
+        let outcome = context.compile(self.machine(position), &mut ControlPlane::default());
         outcome.map_err(|error| failed(format!("in {name}: {:?}", error.inner)))?;
         let result = read(context.compiled_code().ok_or_else(|| failed("no code"))?, &context.func);
         spare().push(context);
@@ -170,19 +183,25 @@ impl<'a> Unit<'a> {
     }
 }
 
-fn extensions(isa: Isa) -> Vec<&'static str> {
-    let (base, added): (_, &[_]) = match isa {
-        Isa::Sse2 | Isa::Neon => return Vec::new(),
-        Isa::Sse42 => {
-            (Isa::Sse2, &["has_sse3", "has_ssse3", "has_sse41", "has_sse42", "has_popcnt"])
-        }
-        Isa::Avx2 => {
-            (Isa::Sse42, &["has_avx", "has_avx2", "has_fma", "has_bmi1", "has_bmi2", "has_lzcnt"])
-        }
-        Isa::Avx2Vnni => (Isa::Avx2, &["has_avx_vnni"]),
-        Isa::Avx512 => (Isa::Avx2, &["has_avx512f", "has_avx512vl", "has_avx512dq"]),
-        Isa::Avx512Vnni => (Isa::Avx512, &["has_avx512vnni"]),
-        Isa::NeonDot => (Isa::Neon, &["has_dotprod"]),
-    };
-    [&extensions(base), added].concat()
+fn machine(isa: Isa, plan: Option<&ObjectPlan>) -> Result<OwnedTargetIsa> {
+    let (mut shared, format) = (settings::builder(), plan.map(ObjectPlan::format));
+    let switch = |is_on| if is_on { "true" } else { "false" };
+    for (name, value) in [
+        ("opt_level", "none"),
+        ("enable_verifier", switch(cfg!(debug_assertions))),
+        // With every symbol near, code for COFF is position-independent as it is.
+        ("is_pic", switch(format.is_some_and(|format| format != BinaryFormat::Coff))),
+        ("use_colocated_libcalls", switch(format == Some(BinaryFormat::Coff))),
+        ("unwind_info", switch(plan.is_some())),
+        ("enable_probestack", "true"),
+        ("probestack_strategy", "inline"),
+    ] {
+        shared.set(name, value).map_err(failed)?;
+    }
+    let triple = plan.map_or(Triple::host(), |plan| plan.triple.clone());
+    let mut machine = isa::lookup(triple).map_err(failed)?;
+    let features = isa.features().map(|feature| feature.cranelift).filter(|flag| !flag.is_empty());
+    let landing_pads = (isa.is_arm() && format == Some(BinaryFormat::Elf)).then_some("use_bti");
+    features.chain(landing_pads).try_for_each(|flag| machine.enable(flag)).map_err(failed)?;
+    machine.finish(settings::Flags::new(shared)).map_err(failed)
 }

@@ -1,141 +1,78 @@
-//! Joins compiled functions: in this process's memory, or in an object file.
+//! Joins compiled functions in this process's memory.
 
-#![allow(unsafe_code)]
-
-use std::sync::{Mutex, PoisonError};
-
-use cranelift_codegen::ir::Signature;
-use cranelift_jit::{JITBuilder, JITModule};
-use cranelift_module::{
-    DataDescription, FuncId, Linkage, Module, ModuleError, default_libcall_names,
-};
-use cranelift_object::{ObjectBuilder, ObjectModule};
-use rustc_hash::FxHashMap;
+use cranelift_codegen::binemit::Reloc;
+use cranelift_module::{ModuleReloc, ModuleRelocTarget, default_libcall_names};
+use object::elf;
 use tensorkiln_ir::{Error, Result, abi};
+use tensorkiln_runtime::{Code, Site, WritableCode};
 
-use crate::code_memory::CodeMemory;
 use crate::{Compiled, Unit, failed};
 
 /// A cache line, so that a loop's speed does not depend on the functions before it.
-const FUNCTION_ALIGNMENT: usize = 64;
-
-/// Machine code in this process, which is freed when this is dropped.
-pub struct Jit {
-    /// Never locked: the mutex only makes it `Sync`.
-    module: Mutex<Option<JITModule>>,
-    addresses: FxHashMap<String, usize>,
-    bytes: usize,
-}
-
-impl Jit {
-    /// The address of the function called `name`.
-    pub fn address(&self, name: &str) -> Option<*const u8> {
-        self.addresses.get(name).map(|&address| address as *const u8)
-    }
-
-    /// The bytes of code and data.
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-}
-
-impl Drop for Jit {
-    fn drop(&mut self) {
-        if let Some(module) = self.module.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
-            // SAFETY: an address is valid only while the `Jit` that gave it lives.
-            unsafe { module.free_memory() };
-        }
-    }
-}
+pub(crate) const FUNCTION_ALIGNMENT: usize = 64;
+const _: () = assert!(FUNCTION_ALIGNMENT.is_multiple_of(abi::ALIGNMENT), "data is placed alike");
 
 impl Unit<'_> {
-    /// Links every function of the module, asking `resolve` for the address of each import.
+    /// Links every function of the module, given in its order, asking `resolve` for each import.
     pub fn link(
         &self,
         compiled: &[Compiled],
         resolve: &dyn Fn(&str) -> Option<*const u8>,
-    ) -> Result<Jit> {
-        let mut builder = JITBuilder::with_isa(self.machine.clone(), default_libcall_names());
-        for &name in &self.imports {
+    ) -> Result<Code> {
+        let code = compiled.iter().map(|code| &code.bytes);
+        let parts = Vec::from_iter(code.chain(self.module.data.iter().map(|(_, bytes)| bytes)));
+        let (mut starts, mut end) = (Vec::new(), 0);
+        for part in &parts {
+            starts.push(end);
+            end += part.len().next_multiple_of(FUNCTION_ALIGNMENT);
+        }
+        let mut memory = WritableCode::new(end)?;
+        for (part, &start) in parts.iter().zip(&starts) {
+            memory[start..][..part.len()].copy_from_slice(part);
+        }
+
+        let base = memory.as_ptr() as i64;
+        let import = |name: &str| {
             let missing = || Error::new(format!("the code calls {name:?}, which is not defined"));
-            builder.symbol(name, resolve(name).ok_or_else(missing)?);
+            resolve(name).map(|address| address as i64).ok_or_else(missing)
+        };
+        let address = |target: &ModuleRelocTarget| match *target {
+            ModuleRelocTarget::User { namespace: 0, index } => {
+                match (index as usize).checked_sub(compiled.len()) {
+                    Some(position) => import(self.imports[position]),
+                    None => Ok(base + starts[index as usize] as i64),
+                }
+            }
+            ModuleRelocTarget::User { index, .. } => {
+                Ok(base + starts[compiled.len() + index as usize] as i64)
+            }
+            ModuleRelocTarget::LibCall(call) => import(&default_libcall_names()(call)),
+            ref other => Err(failed(format!("cannot link to {other}"))),
+        };
+        for (code, start) in compiled.iter().zip(&starts) {
+            for &ModuleReloc { offset, kind, ref name, addend } in &code.relocations {
+                let (at, target) = (start + offset as usize, address(name)?);
+                let site = Site { address: base + at as i64, target, table_entry: 0, addend };
+                let patched = elf_type(kind).and_then(|kind| site.patch(kind, &mut memory[at..]));
+                patched.ok_or_else(|| failed(format!("cannot apply {kind} to {name}")))?;
+            }
         }
-        // On aarch64 each call may get a veneer.
-        let code = compiled.iter().map(|code| code.bytes.len() + 32 * code.relocations.len());
-        let sizes = code.chain(self.module.data.iter().map(|(_, bytes)| bytes.len()));
-        let bytes: usize = sizes.map(|size| size + FUNCTION_ALIGNMENT).sum();
-        let memory = CodeMemory::new(bytes.max(1));
-        let memory =
-            memory.map_err(|cause| Error::new(format!("cannot map memory for code: {cause}")))?;
-        builder.memory_provider(Box::new(memory));
-        let mut module = JITModule::new(builder);
-        self.define(&mut module, compiled, &|_| false).map_err(failed)?;
-        module.finalize_definitions().map_err(|error| match error {
-            ModuleError::Backend(cause) => Error::new(cause),
-            other => failed(other),
-        })?;
-        let addresses = self.module.functions.iter().zip(0..).map(|(function, number)| {
-            (
-                function.name.clone(),
-                module.get_finalized_function(FuncId::from_u32(number)) as usize,
-            )
+        let symbols = self.module.functions.iter().zip(compiled).zip(starts);
+        let symbols = symbols.map(|((function, code), start)| {
+            (function.name.clone(), start..start + code.bytes.len())
         });
-        Ok(Jit { addresses: addresses.collect(), module: Mutex::new(Some(module)), bytes })
+        memory.finish(end, symbols.collect())
     }
+}
 
-    /// Writes an object file with every function of the module, and with `stubs`: exported
-    /// functions given as machine code. Other names are local unless `exported` accepts them.
-    pub fn object(
-        &self,
-        compiled: &[Compiled],
-        stubs: &[(String, Vec<u8>)],
-        exported: &dyn Fn(&str) -> bool,
-    ) -> Result<Vec<u8>> {
-        let builder =
-            ObjectBuilder::new(self.machine.clone(), "tensorkiln", default_libcall_names());
-        let mut module = ObjectModule::new(builder.map_err(failed)?);
-        self.define(&mut module, compiled, exported).map_err(failed)?;
-        for (name, bytes) in stubs {
-            let id = module.declare_function(name, Linkage::Export, &self.any_signature());
-            module.define_function_bytes(id.map_err(failed)?, 16, bytes, &[]).map_err(failed)?;
-        }
-        module.finish().emit().map_err(failed)
-    }
-
-    /// Each call was compiled with a signature of its own, so linking needs none.
-    fn any_signature(&self) -> Signature {
-        Signature::new(self.machine.default_call_conv())
-    }
-
-    fn define(
-        &self,
-        module: &mut dyn Module,
-        compiled: &[Compiled],
-        exported: &dyn Fn(&str) -> bool,
-    ) -> Result<(), Box<ModuleError>> {
-        let linkage = |name| if exported(name) { Linkage::Export } else { Linkage::Local };
-        // In the order of `self.numbers`.
-        for function in &self.module.functions {
-            module.declare_function(
-                &function.name,
-                linkage(&function.name),
-                &self.any_signature(),
-            )?;
-        }
-        for name in &self.imports {
-            module.declare_function(name, Linkage::Import, &self.any_signature())?;
-        }
-        for (name, bytes) in &self.module.data {
-            let id = module.declare_data(name, linkage(name), false, false)?;
-            let mut description = DataDescription::new();
-            description.define(if bytes.is_empty() { [0].into() } else { bytes[..].into() });
-            description.set_align(abi::ALIGNMENT as u64);
-            module.define_data(id, &description)?;
-        }
-        for Compiled { position, bytes, relocations } in compiled {
-            let id = FuncId::from_u32(*position as u32);
-            module.define_function_bytes(id, FUNCTION_ALIGNMENT as u64, bytes, relocations)?;
-        }
-        Ok(())
-    }
+/// In process, an import is reached by its whole address, so nothing needs a table or a stub.
+fn elf_type(kind: Reloc) -> Option<u32> {
+    Some(match kind {
+        Reloc::Abs8 => elf::R_X86_64_64,
+        Reloc::X86PCRel4 | Reloc::X86CallPCRel4 => elf::R_X86_64_PC32,
+        Reloc::Arm64Call => elf::R_AARCH64_CALL26,
+        Reloc::Aarch64AdrPrelPgHi21 => elf::R_AARCH64_ADR_PREL_PG_HI21,
+        Reloc::Aarch64AddAbsLo12Nc => elf::R_AARCH64_ADD_ABS_LO12_NC,
+        _ => return None,
+    })
 }

@@ -6,6 +6,7 @@
 use cranelift_codegen::entity::SecondaryMap;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::{self, AbiParam, BlockArg, InstBuilder, Value, types};
+use cranelift_codegen::isa::CallConv;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::Isa;
@@ -53,7 +54,7 @@ pub(crate) fn arguments(values: &[Value]) -> Vec<BlockArg> {
 }
 
 fn signature(
-    unit: &Unit,
+    call_conv: CallConv,
     function: &Function,
     parameters: &[Var],
     results: &[Var],
@@ -61,15 +62,17 @@ fn signature(
     let of = |vars: &[Var]| {
         vars.iter().map(|&var| AbiParam::new(part_type(function.types[var]))).collect()
     };
-    ir::Signature {
-        params: of(parameters),
-        returns: of(results),
-        call_conv: unit.machine.default_call_conv(),
-    }
+    ir::Signature { params: of(parameters), returns: of(results), call_conv }
 }
 
-pub(crate) fn function(unit: &Unit, function: &Function) -> ir::Function {
-    let signature = signature(unit, function, &function.parameters, &function.body.yields);
+pub(crate) fn function(unit: &Unit, position: usize) -> ir::Function {
+    let (function, machine) = (&unit.module.functions[position], unit.machine(position));
+    let signature = signature(
+        machine.default_call_conv(),
+        function,
+        &function.parameters,
+        &function.body.yields,
+    );
     let name = ir::UserFuncName::user(0, unit.numbers[&*function.name]);
     let mut translated = ir::Function::with_name_signature(name, signature);
     let mut context = FunctionBuilderContext::new();
@@ -83,14 +86,22 @@ pub(crate) fn function(unit: &Unit, function: &Function) -> ir::Function {
     });
     let slots = slots.collect();
     let (values, constants, callees) = Default::default();
-    let mut translator =
-        Translator { builder, isa: unit.isa, unit, function, values, constants, slots, callees };
+    let mut translator = Translator {
+        builder,
+        isa: unit.isas[position],
+        unit,
+        function,
+        values,
+        constants,
+        slots,
+        callees,
+    };
     let entry = translator.builder.create_block();
     translator.enter(entry, &function.parameters);
     let result = translator.block(&function.body);
     translator.builder.ins().return_(&result);
     translator.builder.seal_all_blocks();
-    translator.builder.finalize(unit.machine.frontend_config());
+    translator.builder.finalize(machine.frontend_config());
     translated
 }
 
@@ -236,7 +247,11 @@ impl<'a> Translator<'a> {
                 vec![self.builder.ins().stack_addr(types::I64, self.slots[slot], 0)]
             }
             Inst::FunctionAddress(ref name) => {
-                let callee = self.callee(name, signature(self.unit, self.function, &[], &[]), true);
+                let callee = self.callee(
+                    name,
+                    signature(self.builder.func.signature.call_conv, self.function, &[], &[]),
+                    true,
+                );
                 vec![self.builder.ins().func_addr(types::I64, callee)]
             }
             Inst::DataAddress(ref name) => {
@@ -289,11 +304,13 @@ impl<'a> Translator<'a> {
     }
 
     fn call(&mut self, result: Option<Var>, callee: &'a Callee, arguments: &[Var]) {
-        let signature = signature(self.unit, self.function, arguments, result.as_slice());
+        let call_conv = self.builder.func.signature.call_conv;
+        let signature = signature(call_conv, self.function, arguments, result.as_slice());
         let arguments = self.all_parts(arguments.iter().copied());
         let call = match callee {
             Callee::Local(name) | Callee::External(name) => {
-                let callee = self.callee(name, signature, matches!(callee, Callee::Local(_)));
+                let is_near = matches!(callee, Callee::Local(_)) || self.unit.is_near(name);
+                let callee = self.callee(name, signature, is_near);
                 self.builder.ins().call(callee, &arguments)
             }
             Callee::Indirect(address) => {

@@ -55,7 +55,7 @@ impl Translator<'_> {
 
     fn x86_dot(&mut self, dot: Dot, width: usize, [sum, a, b]: [Operand; 3]) -> Operand {
         let (halves, bytes) = (vector(2 * width, "i16"), vector(4 * width, "i8"));
-        if matches!(self.isa, Isa::Avx2Vnni | Isa::Avx512Vnni) {
+        if self.isa.has_vnni() {
             let (name, ty) =
                 if dot == Dot::I16 { ("vpdpwssd", &halves) } else { ("vpdpbusd", &bytes) };
             let name = format!("x86.avx512.{name}.{}", 32 * width);

@@ -16,7 +16,7 @@ use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode};
 use inkwell::targets::{Target, TargetMachine, TargetTriple};
 use tensorkiln_ir::{Error, ErrorKind, Result};
 
-use crate::{Exported, Output, Unit};
+use crate::{Output, Unit, cpu};
 
 /// The kernel builder has done the rest. These clean up after the expansions of this crate.
 const PASSES: &str = "function(early-cse,instcombine<no-verify-fixpoint>)";
@@ -49,26 +49,21 @@ fn parse<'a>(context: &'a Context, text: &str) -> Result<Module<'a>> {
     }
 }
 
-/// Compiles `text`, and defines the module's data in it if `data` says which is exported.
-pub(crate) fn emit(
-    unit: &Unit,
-    text: &str,
-    data: Option<Exported>,
-    output: Output,
-) -> Result<Vec<u8>> {
+/// Compiles `text`, and defines the module's data in it if `data`.
+pub(crate) fn emit(unit: &Unit, text: &str, data: bool, output: Output) -> Result<Vec<u8>> {
     static TARGETS: [Once; 2] = [const { Once::new() }; 2];
     let parts = InitializationConfig { disassembler: false, ..InitializationConfig::default() };
-    match unit.isa.is_arm() {
+    match unit.common_isa.is_arm() {
         true => TARGETS[0].call_once(|| Target::initialize_aarch64(&parts)),
         false => TARGETS[1].call_once(|| Target::initialize_x86(&parts)),
     }
     let triple = TargetTriple::create(&unit.triple);
-    let (level, features) = (OptimizationLevel::Default, unit.features());
+    let (level, features) = (OptimizationLevel::Default, unit.features(unit.common_isa));
     let machine = Target::from_triple(&triple)
         .map_err(failed)?
         .create_target_machine(
             &triple,
-            unit.cpu(),
+            cpu(unit.common_isa),
             &features,
             level,
             RelocMode::PIC,
@@ -83,9 +78,10 @@ pub(crate) fn emit(
     let context = Context::create();
     let module = parse(&context, &source)?;
     for (name, bytes) in &unit.module.data {
-        if let Some((global, exported)) = module.get_global(name).zip(data) {
+        if let Some(global) = module.get_global(name).filter(|_| data) {
             global.set_initializer(&context.const_string(bytes, false));
-            global.set_linkage(if exported(name) { Linkage::External } else { Linkage::Internal });
+            let is_exported = unit.is_exported(name);
+            global.set_linkage(if is_exported { Linkage::External } else { Linkage::Internal });
         }
     }
     if cfg!(debug_assertions) {

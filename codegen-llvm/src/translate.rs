@@ -116,7 +116,7 @@ pub(crate) fn function(
         label,
     };
     let parameters = this.list(&function.parameters);
-    let _ = writeln!(this.text, "({parameters}) #0 align 64 {{");
+    let _ = writeln!(this.text, "({parameters}) #{} align 64 {{", isa as usize);
     this.start("start");
     for (slot, bytes) in function.slots.iter().enumerate() {
         this.line(format_args!("%slot{slot} = alloca [{bytes} x i8], align 16"));

@@ -7,6 +7,7 @@ use crate::program::{GENERAL, VECTOR};
 pub const RAX: u8 = 0;
 pub const RDX: u8 = 2;
 pub const RSP: u8 = 4;
+pub const RBP: u8 = 5;
 pub const R11: u8 = 11;
 
 /// How arguments are passed, and which registers a call keeps.
@@ -44,6 +45,11 @@ impl Convention {
             })
         });
         (places.collect(), stack)
+    }
+
+    /// Whether rbp is kept from values. Windows can unwind an aligned frame only through it.
+    pub(crate) fn has_frame_pointer(self) -> bool {
+        self == Self::Windows
     }
 
     /// Whether a function must leave the register as it found it. Of a vector register, that is

@@ -73,6 +73,41 @@ pub struct Code {
     pub bytes: Vec<u8>,
     /// In no order.
     pub relocations: Vec<Relocation>,
+    /// For unwinding: each change to the frame, with the offset from which it holds, in order.
+    pub frame: Vec<(usize, FrameStep)>,
+}
+
+/// A change to a function's frame. Registers have their numbers in the encoding, and "the caller"
+/// is its stack pointer before the call, which DWARF names the canonical frame address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum FrameStep {
+    Pushed {
+        register: u8,
+    },
+    /// The caller is this register plus this offset.
+    CallerAt {
+        register: u8,
+        offset: i32,
+    },
+    /// The caller is in the word at this offset from the stack pointer.
+    CallerStoredAt {
+        offset: i32,
+    },
+    /// On Windows only, as are the next two: the stack pointer has moved down.
+    Allocated {
+        bytes: i32,
+    },
+    /// rbp is now equal to the stack pointer.
+    FramePointerSet,
+    /// The low 16 bytes of a vector register are at this offset from rbp.
+    VectorSaved {
+        register: u8,
+        offset: i32,
+    },
+    EpilogueStarted,
+    /// Any code that follows has the frame as it was before the epilogue.
+    EpilogueEnded,
 }
 
 /// The allocator's tables. One that is used for many functions saves making them for each.

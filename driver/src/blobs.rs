@@ -11,13 +11,13 @@ use tensorkiln_ir::program::Blob;
 use tensorkiln_ir::{Array, Bytes, Error, Graph, Isa, Result, WeakBytes};
 use tensorkiln_runtime::Buffer;
 
-use crate::jit::Job;
 use crate::recipe::Recipe;
+use crate::workers::Job;
 
 /// A source up to this size is known by its contents, since the compiler may fold it anew.
 const COPIED_BYTES: usize = 64 << 10;
-/// A blob up to this size is made by one thread, beside the others.
-const SHARED_OUT_BYTES: usize = 8 << 20;
+/// A blob up to this size is made by one thread, while other threads make others.
+const SINGLE_THREAD_BYTES: usize = 8 << 20;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Source {
@@ -115,7 +115,7 @@ impl<'a> Blobs<'a> {
     /// The work that makes the missing blobs, largest first, so that their sources are resident
     /// while little else is. One that would outlast the others is made now, on all `threads`.
     pub(crate) fn jobs(&mut self, threads: usize) -> Result<Vec<Job<'_>>> {
-        let outsize = (self.memory.len() / (4 * threads.max(1))).max(SHARED_OUT_BYTES);
+        let outsize = (self.memory.len() / (4 * threads.max(1))).max(SINGLE_THREAD_BYTES);
         let (mut rest, max_isa) = (&mut *self.memory, self.max_isa);
         let jobs = self.missing.iter().map(|blob| -> (usize, Job) {
             let (output, after) =
@@ -123,6 +123,7 @@ impl<'a> Blobs<'a> {
             rest = after;
             let recipe = &self.recipes[blob.recipe];
             let job = Box::new(move || {
+                let _span = tracing::debug_span!("pack_weight", bytes = blob.bytes).entered();
                 recipe.run(blob.sources, &mut output[..blob.bytes], max_isa, threads)?;
                 // A small source's pages are mostly those of others, which may be in use.
                 let large =

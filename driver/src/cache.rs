@@ -46,14 +46,6 @@ impl Cache {
         Self { directory: directory.into(), max_bytes: DEFAULT_CACHE_BYTES }
     }
 
-    /// The cache in `$TENSORKILN_CACHE_DIR`, or else in the user's folder for caches, if there is one.
-    pub fn of_user() -> Option<Self> {
-        let path = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-        let in_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
-        let caches = || path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(in_home)));
-        path("TENSORKILN_CACHE_DIR").or_else(|| Some(caches()?.join("tensorkiln"))).map(Self::at)
-    }
-
     /// Why the folder is ignored, if it exists and is.
     pub fn refusal(&self) -> Option<io::Error> {
         PrivateFolder::open(&self.directory).err().filter(|_| self.directory.exists())

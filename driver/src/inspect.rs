@@ -1,10 +1,10 @@
 //! The text of each stage after the graph.
 
-use tensorkiln_codegen_cranelift as cranelift;
-use tensorkiln_codegen_llvm as llvm;
-use tensorkiln_ir::{Graph, Result};
+use tensorkiln_ir::{Error, Graph, Result};
 
-use crate::{Backend, Options, lower};
+use crate::backend::Backend;
+use crate::lower::lower;
+use crate::options::Options;
 
 /// A stage to print.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,10 +13,9 @@ pub enum Listing {
     Sequence,
     /// Kernel IR.
     Kernels,
-    /// Cranelift's IR, whatever back end the options name.
-    Clif,
-    /// LLVM's IR, whatever back end the options name.
-    Llvm,
+    /// The IR of this name, such as `clif`, from the options' back end if it has that IR, and else
+    /// from the first that does.
+    BackendIr(&'static str),
     /// Machine instructions.
     Assembly,
 }
@@ -24,23 +23,20 @@ pub enum Listing {
 /// The text of one stage of compiling `graph`.
 pub fn listing(graph: &Graph, options: &Options, listing: Listing) -> Result<String> {
     let backend = match listing {
-        Listing::Clif if options.backend != Backend::Cranelift128 => Backend::Cranelift,
-        Listing::Llvm => Backend::Llvm,
+        Listing::BackendIr(name) => {
+            let mut backends = [options.backend].into_iter().chain(Backend::ALL);
+            let owner = backends.find(|backend| backend.generator().ir_name() == name);
+            owner.ok_or_else(|| Error::new(format!("no back end has an IR called {name}")))?
+        }
         _ => options.backend,
     };
     let options = Options { backend, ..options.clone() };
     let (program, isa) = (lower(graph, &options)?, options.target()?.cpu.isa);
-    let module = &program.module;
-    let unit = || {
-        cranelift::Unit::for_host(module, isa).map(|it| it.narrow(backend == Backend::Cranelift128))
-    };
-    match (listing, backend) {
-        (Listing::Sequence, _) => Ok(program.to_string()),
-        (Listing::Kernels, _) => Ok(module.to_string()),
-        (Listing::Clif, _) => Ok(unit()?.clif()),
-        (Listing::Llvm, _) => llvm::Unit::for_host(module, isa)?.optimized_text(),
-        (Listing::Assembly, Backend::Llvm) => llvm::Unit::for_host(module, isa)?.assembly(),
-        (Listing::Assembly, _) => unit()?.assembly(),
+    match listing {
+        Listing::Sequence => Ok(program.to_string()),
+        Listing::Kernels => Ok(program.module.to_string()),
+        Listing::BackendIr(_) => backend.generator().ir(&program.module, isa),
+        Listing::Assembly => backend.generator().assembly(&program.module, isa),
     }
 }
 

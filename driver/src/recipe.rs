@@ -3,12 +3,12 @@
 use std::sync::OnceLock;
 
 use tensorkiln_ir::graph::{Binary, Unary, interpret};
-use tensorkiln_ir::{Array, Error, Graph, Isa, Node, Op, Result, Target};
+use tensorkiln_ir::program::Blob;
+use tensorkiln_ir::{Array, Error, ErrorKind, Graph, Isa, Node, Op, Result, Target};
 use tensorkiln_runtime::{CallOptions, Executable, Input, Settings, host_cpu};
 
-use crate::blobs::Blobs;
-use crate::jit::generate;
-use crate::{Backend, verified};
+use crate::backend::Backend;
+use crate::lower::verified;
 
 /// Compiling a recipe takes as long as the interpreter takes to move this many elements.
 const COMPILING_COST: usize = 300_000;
@@ -66,17 +66,17 @@ impl<'a> Recipe<'a> {
     }
 }
 
+#[allow(unsafe_code)]
 fn compile(graph: &Graph, max_isa: Option<Isa>, threads: usize) -> Result<Executable> {
     let target = Target::full(host_cpu(max_isa)?);
-    let program = verified(tensorkiln_compiler::compile_recipe(graph, &target)?)?;
-    let code = generate(&program.module, target.cpu.isa, Backend::Cranelift)?;
-    let mut blobs = Blobs::plan(&program.blobs, max_isa)?;
-    blobs.jobs(1)?.into_iter().try_for_each(|job| job())?;
-    let blobs = blobs.finish();
-    Executable::new(
-        program,
-        code,
-        blobs,
-        Settings { threads, keep_arena_bytes: KEPT_ARENA_BYTES, ..Settings::default() },
-    )
+    let mut program = verified(tensorkiln_compiler::compile_recipe(graph, &target)?)?;
+    let code = Backend::default().load(&program.module, target.cpu.isa)?;
+    let blobs = program.blobs.iter().map(|blob| match blob {
+        Blob::Original(bytes) => Ok(bytes.clone()),
+        Blob::Recipe { .. } => Err(Error::of(ErrorKind::Internal, "a recipe needs a recipe")),
+    });
+    let (blobs, params) = (blobs.collect::<Result<_>>()?, std::mem::take(&mut program.params));
+    let settings = Settings { threads, keep_arena_bytes: KEPT_ARENA_BYTES, ..Settings::default() };
+    // SAFETY: the compiler has just made the program, and all the rest is made from it.
+    unsafe { Executable::new(program.into(), (code, ""), &params, blobs, settings) }
 }

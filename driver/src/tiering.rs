@@ -9,11 +9,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
-use tensorkiln_ir::{Error, Graph, Result, ensure};
+use tensorkiln_ir::{Error, ErrorKind, Graph, Result, ensure};
 use tensorkiln_runtime::{Executable, Series, fork};
 
-use crate::jit::Workers;
-use crate::{Backend, Options, jit, lower, lower_on};
+use crate::backend::Backend;
+use crate::jit::compile_on;
+use crate::options::Options;
+use crate::workers::Workers;
 
 /// LLVM recurses deeply.
 const STACK_BYTES: usize = 8 << 20;
@@ -36,26 +38,37 @@ struct Upgrade {
     result: OnceLock<Result<Executable>>,
 }
 
-impl Compiled {
-    pub(crate) fn new(graph: &Graph, options: &Options, series: Arc<Series>) -> Result<Self> {
-        let first = jit::load(lower(graph, options)?, options)?.continuing(series.clone());
-        if options.backend != Backend::Tiered {
-            return Ok(Self { first, backend: options.backend, upgrade: None, thread: None });
-        }
-        let upgrade = Arc::new(Upgrade {
+/// Compiles `graph` for this processor.
+pub fn compile(graph: &Graph, options: &Options) -> Result<Compiled> {
+    compile_continuing(graph, options, Arc::default())
+}
+
+/// As [`compile`], for one of several programs that share a series of random numbers.
+pub fn compile_continuing(
+    graph: &Graph,
+    options: &Options,
+    series: Arc<Series>,
+) -> Result<Compiled> {
+    let first = compile_on(Workers::Pool(options.settings.threads), graph, options)?;
+    let (first, (backend, later)) = (first.continuing(series.clone()), options.backend.tiers());
+    let upgrade = later.map(|backend| {
+        Arc::new(Upgrade {
             graph: AssertUnwindSafe(graph.clone()),
-            options: Options { backend: Backend::Llvm, ..options.clone() },
+            options: Options { backend, ..options.clone() },
             series,
             is_abandoned: AtomicBool::new(false),
             result: OnceLock::new(),
-        });
-        let thread = upgrade.start().map(|thread| (AssertUnwindSafe(thread), std::process::id()));
-        Ok(Self { first, backend: Backend::Cranelift, upgrade: Some(upgrade), thread })
-    }
+        })
+    });
+    let thread = upgrade.as_ref().and_then(Upgrade::start);
+    let thread = thread.map(|thread| (AssertUnwindSafe(thread), std::process::id()));
+    Ok(Compiled { first, backend, upgrade, thread })
+}
 
+impl Compiled {
     /// The back end whose code a call now runs: never `Tiered`.
     pub fn backend(&self) -> Backend {
-        self.upgraded().map_or(self.backend, |_| Backend::Llvm)
+        self.upgraded().and(self.upgrade.as_ref()).map_or(self.backend, |it| it.options.backend)
     }
 
     /// Waits until the code is final. If LLVM failed, Cranelift's code stays, and this says why.
@@ -105,7 +118,8 @@ impl Upgrade {
         let started = builder.spawn(move || {
             fork::in_steps(|| {
                 let outcome = panic::catch_unwind(AssertUnwindSafe(|| upgrade.compile()));
-                let panicked = |_| Err(Error::new("compiling with LLVM panicked"));
+                let panicked =
+                    |_| Err(Error::of(ErrorKind::Internal, "compiling with LLVM panicked"));
                 _ = upgrade.result.set(outcome.unwrap_or_else(panicked));
             })
         });
@@ -122,9 +136,7 @@ impl Upgrade {
             Ok(())
         };
         next_step()?;
-        let options = &self.options;
-        let program = lower_on(1, &self.graph, &options.target()?, &options.for_compiler())?;
-        let executable = jit::load_on(Workers::InSteps(&next_step), program, options)?;
+        let executable = compile_on(Workers::InSteps(&next_step), &self.graph, &self.options)?;
         Ok(executable.continuing(self.series.clone()))
     }
 }

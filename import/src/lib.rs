@@ -1,5 +1,6 @@
 //! Internal to tensorkiln, with no stable interface: files to graphs and tensors.
 
 pub mod decoder;
+pub mod download;
 pub mod onnx;
 pub mod tensors;

@@ -28,6 +28,8 @@ impl Header {
     pub const LENGTH_OFFSET: i32 = 16;
     /// Where [`Header::program_hash`] is.
     pub const PROGRAM_HASH_OFFSET: i32 = 24;
+    /// Where [`Header::checksum`] is.
+    pub const CHECKSUM_OFFSET: i32 = 32;
 
     /// Fills the start of `params`.
     pub fn write(&self, params: &mut [u8]) {

@@ -84,7 +84,7 @@ impl Executable {
         &'a self,
         inputs: impl IntoIterator<Item = Input<'a>>,
     ) -> Result<Prepared<'a>> {
-        Prepared::new(Lease::from_shelf(self), inputs)
+        Prepared::new(Lease::from_pool(self), inputs)
     }
 
     /// As [`Executable::prepare`], in a workspace of the caller's.
@@ -305,7 +305,7 @@ impl<'a> Prepared<'a> {
         if workspace.in_place {
             tie_states(executable, workspace, &new)?;
         }
-        let key = if executable.program.is_random { executable.series.next() } else { [0; 2] };
+        let key = if executable.metadata.is_random { executable.series.next() } else { [0; 2] };
         let mut context = Context::new(executable, workspace, &mut options, key);
         // SAFETY: each input and output is borrowed for this call, and as long as the sizes make it.
         let outputs = match unsafe { executable.enter(workspace, &mut context) } {

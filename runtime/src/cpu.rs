@@ -1,56 +1,36 @@
 //! Finds out what this processor can do, by asking it and never by how the crate was built.
 
+use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
-use tensorkiln_ir::{Cpu, Error, Isa, Result, ensure};
+use tensorkiln_ir::{Cpu, Error, ErrorKind, Isa, Result, ensure};
 
 /// This processor, with the best of its instruction sets that is not above `max_isa`.
 pub fn host_cpu(max_isa: Option<Isa>) -> Result<Cpu> {
     static CACHES: OnceLock<(Option<usize>, bool)> = OnceLock::new();
-    let best = |cap: Isa| Isa::ALL.into_iter().take(cap as usize + 1).rfind(|&i| host_supports(i));
-    let unsupported = || Error::new("tensorkiln runs only on x86-64 and aarch64 processors");
-    let mut isa = best(Isa::NeonDot).ok_or_else(unsupported)?;
+    let best = |cap: Isa| {
+        let unsupported = "tensorkiln runs only on x86-64 and aarch64 processors";
+        cap.best_up_to(host_supports).ok_or_else(|| Error::of(ErrorKind::Unsupported, unsupported))
+    };
+    let mut isa = best(Isa::ALL[Isa::ALL.len() - 1])?;
     if let Some(cap) = max_isa {
         ensure!(
             cap.is_arm() == isa.is_arm(),
             "{cap} is an instruction set of another architecture; this processor has {isa}"
         );
-        isa = best(cap).ok_or_else(unsupported)?;
+        isa = best(cap)?;
     }
     let &(l2_bytes, clustered) = CACHES.get_or_init(|| (l2_bytes(), clustered()));
     Ok(Cpu { isa, l2_bytes: l2_bytes.unwrap_or(Cpu::typical(isa).l2_bytes), clustered })
 }
 
 /// Whether this processor can run code for `isa`.
-#[cfg(target_arch = "x86_64")]
 pub fn host_supports(isa: Isa) -> bool {
-    macro_rules! has {
-        ($($feature:tt),*) => { $(std::arch::is_x86_feature_detected!($feature))&&* };
-    }
-    match isa {
-        Isa::Sse2 => true,
-        Isa::Sse42 => has!("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"),
-        Isa::Avx2 => has!("avx2", "fma", "f16c", "bmi1", "bmi2", "lzcnt", "movbe"),
-        Isa::Avx2Vnni => host_supports(Isa::Avx2) && has!("avxvnni"),
-        Isa::Avx512 => {
-            host_supports(Isa::Avx2)
-                && has!("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-        }
-        Isa::Avx512Vnni => host_supports(Isa::Avx512) && has!("avx512vnni"),
-        Isa::Neon | Isa::NeonDot => false,
-    }
+    isa.features().all(|feature| (feature.is_detected)())
 }
 
-/// Whether this processor can run code for `isa`.
-#[cfg(not(target_arch = "x86_64"))]
-pub fn host_supports(isa: Isa) -> bool {
-    match isa {
-        Isa::Neon => cfg!(target_arch = "aarch64"),
-        #[cfg(target_arch = "aarch64")]
-        Isa::NeonDot => std::arch::is_aarch64_feature_detected!("dotprod"),
-        _ => false,
-    }
-}
+/// The sizes of level 2 cache that kernels are planned for.
+const L2_BYTES: RangeInclusive<usize> = 256 << 10..=4 << 20;
 
 #[cfg(target_arch = "x86_64")]
 fn l2_bytes() -> Option<usize> {
@@ -64,12 +44,51 @@ fn l2_bytes() -> Option<usize> {
         fields.iter().map(|&field| field as usize + 1).product()
     });
     let bytes = level_two.max().unwrap_or_else(|| (__cpuid(0x8000_0006).ecx as usize >> 16) << 10);
-    (256 << 10..=4 << 20).contains(&bytes).then_some(bytes)
+    L2_BYTES.contains(&bytes).then_some(bytes)
 }
 
+/// An Arm processor tells only the system of its caches.
 #[cfg(not(target_arch = "x86_64"))]
 fn l2_bytes() -> Option<usize> {
-    None
+    reported_l2_share().map(|bytes| bytes.clamp(*L2_BYTES.start(), *L2_BYTES.end()))
+}
+
+/// Where cores differ, the large ones are numbered first or last.
+#[cfg(all(not(target_arch = "x86_64"), not(target_vendor = "apple")))]
+fn reported_l2_share() -> Option<usize> {
+    let root = std::path::Path::new("/sys/devices/system/cpu");
+    let present = std::fs::read_to_string(root.join("present")).ok()?;
+    let last = present.trim().rsplit(['-', ',']).next()?;
+    ["0", last].iter().filter_map(|core| sysfs_l2_share(&root.join(format!("cpu{core}")))).max()
+}
+
+/// A core's level 2 cache, divided by the cores that share it, from Linux's folder for that core.
+#[cfg(any(test, all(not(target_arch = "x86_64"), not(target_vendor = "apple"))))]
+fn sysfs_l2_share(core: &std::path::Path) -> Option<usize> {
+    core.join("cache").read_dir().ok()?.flatten().find_map(|cache| {
+        let read = |name| std::fs::read_to_string(cache.path().join(name)).ok();
+        read("level").filter(|level| level.trim() == "2")?;
+        let kibibytes: usize = read("size")?.trim().strip_suffix('K')?.parse().ok()?;
+        let map = read("shared_cpu_map")?;
+        let cores: u32 =
+            map.chars().filter_map(|digit| digit.to_digit(16)).map(u32::count_ones).sum();
+        (kibibytes << 10).checked_div(cores as usize)
+    })
+}
+
+/// Level 0 is the performance cores.
+#[cfg(all(not(target_arch = "x86_64"), target_vendor = "apple"))]
+fn reported_l2_share() -> Option<usize> {
+    let read = |name: &std::ffi::CStr| {
+        let (mut value, mut length) = (0_usize, size_of::<usize>());
+        let place = (&raw mut value).cast();
+        // SAFETY: it writes at most `length` bytes, and a shorter number is the low end of `value`.
+        let status = unsafe {
+            libc::sysctlbyname(name.as_ptr(), place, &mut length, std::ptr::null_mut(), 0)
+        };
+        (status == 0).then_some(value)
+    };
+    read(c"hw.perflevel0.l2cachesize")?.checked_div(read(c"hw.perflevel0.cpusperl2")?)
 }
 
 /// Intel's cores share one level 3 cache. AMD's have one for each cluster, and a virtual machine
@@ -79,4 +98,20 @@ fn clustered() -> bool {
     return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() != *b"Genu";
     #[cfg(not(target_arch = "x86_64"))]
     true
+}
+
+#[test]
+fn a_shared_cache_is_divided_among_its_cores() {
+    let core = tempfile::tempdir().unwrap();
+    assert_eq!(sysfs_l2_share(core.path()), None);
+    for (index, contents) in
+        [["1", "64K", "01"], ["2", "4096K", "00000001,00000007"]].iter().enumerate()
+    {
+        let folder = core.path().join(format!("cache/index{index}"));
+        std::fs::create_dir_all(&folder).unwrap();
+        for (name, text) in ["level", "size", "shared_cpu_map"].iter().zip(contents) {
+            std::fs::write(folder.join(name), format!("{text}\n")).unwrap();
+        }
+    }
+    assert_eq!(sysfs_l2_share(core.path()), Some(1 << 20));
 }

@@ -6,18 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tensorkiln_ir::abi::{self, BytesFn, EntryFn};
 use tensorkiln_ir::program::Signature;
-use tensorkiln_ir::{Bytes, Dim, Error, ErrorKind, Program, Result, ensure};
+use tensorkiln_ir::{Bytes, Dim, Error, ErrorKind, Result, ensure};
 
-use crate::lease::Shelf;
-use crate::{Buffer, Series, pool};
-
-/// Machine code in memory, which is freed when this is dropped.
-pub trait Code: Send + Sync {
-    /// The address of the function called `name`.
-    fn address(&self, name: &str) -> Option<*const u8>;
-    /// The memory that it takes.
-    fn bytes(&self) -> usize;
-}
+use crate::lease::WorkspacePool;
+use crate::{Buffer, Code, Metadata, Series, pool};
 
 /// How every call of an [`Executable`] runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,63 +55,65 @@ pub(crate) enum Axis {
 /// A program that can be called, by any number of threads at once.
 pub struct Executable {
     pub(crate) id: u64,
-    pub(crate) program: Program,
+    pub(crate) metadata: Metadata,
     pub(crate) settings: Settings,
     pub(crate) axes: Vec<Vec<Axis>>,
     pub(crate) entry: EntryFn,
     pub(crate) params: Buffer,
     pub(crate) blob_table: Vec<usize>,
-    pub(crate) shelf: Shelf,
+    pub(crate) workspaces: WorkspacePool,
     pub(crate) series: Arc<Series>,
     /// A loaded object has this in place of the expressions of its outputs' sizes.
     pub(crate) output_shape: Option<OutputShapeFn>,
     arena_bytes: BytesFn,
     worker_bytes: BytesFn,
     blobs: Vec<Bytes>,
-    code: Box<dyn Code>,
+    code: Code,
 }
 
 impl Executable {
-    /// Joins a program to the code and the blobs that were made from it.
+    /// Joins the parts of one program. `code` has it under the names of [`abi`], after `prefix`.
     ///
-    /// Only the driver may call this. It relies on what cannot be checked: that the compiler made
-    /// `program`, and that `code` is its module, for this processor.
-    pub fn new(
-        mut program: Program,
-        code: Box<dyn Code>,
+    /// # Safety
+    /// All must come from one program that the compiler made, and `code` must be its module, for
+    /// this processor and this system's calling convention. Calls run it with no further check.
+    pub unsafe fn new(
+        metadata: Metadata,
+        (code, prefix): (Code, &str),
+        records: &[u8],
         blobs: Vec<Bytes>,
         mut settings: Settings,
     ) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         settings.threads = settings.threads.clamp(1, pool::MAX_THREADS);
-        ensure!(blobs.len() == program.blobs.len(), "the program lacks some of its blobs");
-        let records = std::mem::take(&mut program.params);
         let mut params = match settings.fenced {
             true => Buffer::fenced(records.len().next_multiple_of(abi::ALIGNMENT))?,
             false => Buffer::zeroed(records.len())?,
         };
-        params[..records.len()].copy_from_slice(&records);
-        let find = |name| {
-            code.address(name).ok_or_else(|| Error::new(format!("the code has no function {name}")))
+        params[..records.len()].copy_from_slice(records);
+        let find = |name: &str| {
+            let missing = || Error::new(format!("the code has no function {prefix}{name}"));
+            code.address(&format!("{prefix}{name}")).ok_or_else(missing)
         };
-        // SAFETY: the ABI gives these signatures to these names, and `code` is kept beside them.
+        // SAFETY: the ABI gives these signatures to these names, and `code` is kept with them.
         let (entry, arena_bytes, worker_bytes, output_shape) = unsafe {
             use std::mem::transmute;
             (
                 transmute::<*const u8, EntryFn>(find(abi::ENTRY)?),
                 transmute::<*const u8, BytesFn>(find(abi::ARENA_BYTES)?),
                 transmute::<*const u8, BytesFn>(find(abi::WORKER_BYTES)?),
-                code.address(abi::OUTPUT_SHAPE)
+                find(abi::OUTPUT_SHAPE)
+                    .ok()
                     .map(|code| transmute::<*const u8, OutputShapeFn>(code)),
             )
         };
         Ok(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            axes: input_axes(&program.signature)?,
+            axes: input_axes(&metadata.signature)?,
             blob_table: blobs.iter().map(|blob| blob.as_ptr() as usize).collect(),
-            shelf: Shelf::default(),
+            workspaces: WorkspacePool::default(),
             series: Arc::default(),
-            program,
+            metadata,
             settings,
             entry,
             params,
@@ -131,15 +125,15 @@ impl Executable {
         })
     }
 
-    /// The program. Its `params` have moved to [`Executable::params`], and its `module` may be empty.
-    pub fn program(&self) -> &Program {
-        &self.program
+    /// What is known of its program.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
     }
 
     /// The inputs, outputs, sizes and states.
     #[inline]
     pub fn signature(&self) -> &Signature {
-        &self.program.signature
+        &self.metadata.signature
     }
 
     /// The series of random numbers that its calls continue.
@@ -201,7 +195,7 @@ impl Executable {
 
     /// The error for a status other than 0.
     pub fn fault(&self, status: i32) -> Error {
-        match self.program.faults.get((status as usize).wrapping_sub(1)) {
+        match self.metadata.faults.get((status as usize).wrapping_sub(1)) {
             Some(message) => Error::of(ErrorKind::CheckFailed, message),
             None => {
                 Error::of(ErrorKind::Internal, format!("the program failed with status {status}"))

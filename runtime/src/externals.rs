@@ -27,10 +27,21 @@ c_functions! {
 
 /// The address of a function of the C library.
 pub fn resolve_external(name: &str) -> Option<*const u8> {
-    // An object's `NAME_supported` asks it.
-    #[cfg(all(target_os = "linux", target_arch = "aarch64"))]
-    if name == "getauxval" {
-        return Some(libc::getauxval as *const u8);
+    /// In process, the runtime asks the processor itself.
+    extern "C" fn no_capabilities(_key: u64) -> u64 {
+        0
     }
-    c_function(name)
+    match name {
+        "getauxval" => Some(no_capabilities as *const u8),
+        // LLVM's code for Windows calls one of these before it takes more than a page of stack.
+        #[cfg(all(windows, target_arch = "x86_64"))]
+        "__chkstk" | "___chkstk_ms" => {
+            unsafe extern "C" {
+                #[cfg_attr(target_env = "msvc", link_name = "__chkstk")]
+                fn ___chkstk_ms();
+            }
+            Some(___chkstk_ms as *const u8)
+        }
+        _ => c_function(name),
+    }
 }

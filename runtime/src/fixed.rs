@@ -42,7 +42,7 @@ impl FixedCall {
     /// For these values of the signature's sizes. The state starts as zeros.
     pub fn new(executable: &Executable, sizes: &[i64]) -> Result<Self> {
         let signature = executable.signature();
-        let mut workspace = Workspace { alone: true, ..Workspace::default() };
+        let mut workspace = Workspace { is_single_threaded: true, ..Workspace::default() };
         workspace.adopt(executable);
         workspace.sizes = sizes.to_vec();
         workspace.plan(executable)?;

@@ -1,7 +1,7 @@
 //! The host table of a call in process: threads, memory, `EnvFunc`s and timing.
 //!
 //! Generated code cannot be unwound through, so nothing here lets a panic out. A callback that
-//! fails leaves its error in the [`Context`], and the call reports that beside its status.
+//! fails leaves its error in the [`Context`], and the call reports that with its status.
 
 use std::ffi::c_void;
 use std::panic::{self, AssertUnwindSafe};
@@ -38,12 +38,12 @@ pub(crate) struct Context<'a, 'b> {
     arena_bytes: usize,
     key: [u64; 2],
     /// Made by the first callback that needs it, so that a plain call has nothing to drop.
-    record: Option<Box<Record>>,
+    callback_state: Option<Box<CallbackState>>,
 }
 
 /// What callbacks leave behind. Its workspace keeps it for the next call, for the recycler's sake.
 #[derive(Default)]
-pub(crate) struct Record {
+pub(crate) struct CallbackState {
     pub(crate) temporaries: Recycler,
     outputs: Vec<(usize, Vec<usize>, Buffer)>,
     running: Option<(usize, Instant)>,
@@ -59,15 +59,22 @@ impl<'a, 'b> Context<'a, 'b> {
         key: [u64; 2],
     ) -> Self {
         let (threads, arena_bytes) = (workspace.threads(executable), workspace.arena_needed);
-        Self { executable, options, threads, arena_bytes, key, record: workspace.record.take() }
+        Self {
+            executable,
+            options,
+            threads,
+            arena_bytes,
+            key,
+            callback_state: workspace.callback_state.take(),
+        }
     }
 
     #[inline]
     pub(crate) fn finish(self, workspace: &mut Workspace) {
-        if let Some(mut record) = self.record {
-            record.temporaries.end_call();
-            record.outputs.clear();
-            workspace.record = Some(record);
+        if let Some(mut callback_state) = self.callback_state {
+            callback_state.temporaries.end_call();
+            callback_state.outputs.clear();
+            workspace.callback_state = Some(callback_state);
         }
     }
 
@@ -94,7 +101,7 @@ impl<'a, 'b> Context<'a, 'b> {
     pub(crate) fn failure(&mut self, fault: Error, finding: Finding) -> Error {
         let is_cancelled =
             self.options.cancel.is_some_and(|flag| flag.load(Ordering::Relaxed) != 0);
-        match self.record().error.take() {
+        match self.callback_state().error.take() {
             Some(cause) => cause.at(fault),
             None if is_cancelled && finding == Finding::Nothing => {
                 fault.with_kind(ErrorKind::Cancelled)
@@ -104,13 +111,13 @@ impl<'a, 'b> Context<'a, 'b> {
     }
 
     pub(crate) fn take_output(&mut self, position: usize) -> Option<(Vec<usize>, Buffer)> {
-        let outputs = &mut self.record().outputs;
+        let outputs = &mut self.callback_state().outputs;
         let (_, shape, buffer) = outputs.remove(outputs.iter().rposition(|o| o.0 == position)?);
         Some((shape, buffer))
     }
 
-    fn record(&mut self) -> &mut Record {
-        self.record.get_or_insert_default()
+    fn callback_state(&mut self) -> &mut CallbackState {
+        self.callback_state.get_or_insert_default()
     }
 
     fn timing(&mut self, call: usize) -> Option<&mut Timing> {
@@ -120,7 +127,7 @@ impl<'a, 'b> Context<'a, 'b> {
     fn allocate(&mut self, bytes: usize, output: Option<(usize, Vec<usize>)>) -> Result<*mut u8> {
         let settings = self.executable.settings;
         if output.is_none() && settings.max_arena_bytes != usize::MAX {
-            let held = self.record().temporaries.asked_bytes();
+            let held = self.callback_state().temporaries.asked_bytes();
             let needed = (self.arena_bytes + held).saturating_add(bytes);
             let limit = settings.max_arena_bytes;
             ensure!(
@@ -129,16 +136,16 @@ impl<'a, 'b> Context<'a, 'b> {
                 "this call needs {needed} bytes, but the limit is {limit}"
             );
         }
-        let record = self.record();
+        let callback_state = self.callback_state();
         let Some((position, shape)) = output else {
             return match settings.fenced {
-                true => Ok(record.temporaries.hold(Buffer::fenced(bytes)?, bytes)),
-                false => record.temporaries.allocate(bytes),
+                true => Ok(callback_state.temporaries.hold(Buffer::fenced(bytes)?, bytes)),
+                false => callback_state.temporaries.allocate(bytes),
             };
         };
         let buffer = if settings.fenced { Buffer::fenced(bytes)? } else { Buffer::zeroed(bytes)? };
         let address = buffer.address();
-        record.outputs.push((position, shape, buffer));
+        callback_state.outputs.push((position, shape, buffer));
         Ok(address)
     }
 }
@@ -176,7 +183,7 @@ unsafe extern "C" fn allocate(
     match context.allocate(bytes, usize::try_from(output).ok().map(|output| (output, shape()))) {
         Ok(address) => address.cast(),
         Err(error) => {
-            context.record().error = Some(error);
+            context.callback_state().error = Some(error);
             ptr::null_mut()
         }
     }
@@ -188,18 +195,19 @@ unsafe extern "C" fn release(context: *mut c_void, memory: *mut c_void) {
     let settings = context.executable.settings;
     // A call with a limit keeps nothing beyond what it counts.
     let keeps = !settings.fenced && settings.max_arena_bytes == usize::MAX;
-    context.record().temporaries.release(memory.cast(), keeps);
+    context.callback_state().temporaries.release(memory.cast(), keeps);
 }
 
 unsafe extern "C" fn mark(context: *mut c_void, call: i64) {
     // SAFETY: the table's context is a `Context`, which only this thread uses.
     let context = unsafe { &mut *context.cast::<Context>() };
-    if let Some((ended, start)) = context.record().running.take()
+    if let Some((ended, start)) = context.callback_state().running.take()
         && let Some(timing) = context.timing(ended)
     {
         timing.time = timing.time.saturating_add(start.elapsed());
     }
-    context.record().running = usize::try_from(call).ok().map(|call| (call, Instant::now()));
+    context.callback_state().running =
+        usize::try_from(call).ok().map(|call| (call, Instant::now()));
 }
 
 unsafe extern "C" fn call(context: *mut c_void, call: *const abi::Call) -> i32 {
@@ -236,7 +244,7 @@ unsafe extern "C" fn call(context: *mut c_void, call: *const abi::Call) -> i32 {
     });
     outcome.map_or_else(
         |error| {
-            context.record().error = Some(error.with_kind(ErrorKind::EnvFunc));
+            context.callback_state().error = Some(error.with_kind(ErrorKind::EnvFunc));
             1
         },
         |()| 0,

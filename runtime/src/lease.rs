@@ -14,7 +14,7 @@ use crate::{Buffer, Executable, Workspace};
 
 /// The workspaces that an executable keeps between calls.
 #[derive(Default)]
-pub(crate) struct Shelf {
+pub(crate) struct WorkspacePool {
     /// For calls that do not overlap. Only the holder of `first_is_taken` uses it.
     first: UnsafeCell<Workspace>,
     first_is_taken: AtomicBool,
@@ -23,9 +23,9 @@ pub(crate) struct Shelf {
 }
 
 // SAFETY: the cell is guarded as its comment says, and a workspace is `Send`.
-unsafe impl Sync for Shelf {}
+unsafe impl Sync for WorkspacePool {}
 /// A call that is left by a panic leaves its workspace as usable as an error does.
-impl std::panic::RefUnwindSafe for Shelf {}
+impl std::panic::RefUnwindSafe for WorkspacePool {}
 
 fn arena_bytes(workspaces: &[Workspace]) -> usize {
     workspaces.iter().map(Workspace::arena_bytes).sum()
@@ -39,7 +39,7 @@ pub(crate) struct Lease<'a> {
 
 impl<'a> Lease<'a> {
     #[inline(always)]
-    pub(crate) fn from_shelf(executable: &'a Executable) -> Self {
+    pub(crate) fn from_pool(executable: &'a Executable) -> Self {
         Self::first(executable)
             .unwrap_or_else(|| Self { executable, workspace: take_spare(executable) })
     }
@@ -51,7 +51,7 @@ impl<'a> Lease<'a> {
 
     #[inline(always)]
     fn first(executable: &'a Executable) -> Option<Self> {
-        let Shelf { first, first_is_taken, .. } = &executable.shelf;
+        let WorkspacePool { first, first_is_taken, .. } = &executable.workspaces;
         let workspace =
             NonNull::new(first.get()).filter(|_| !first_is_taken.swap(true, Acquire))?;
         Some(Self { executable, workspace })
@@ -88,14 +88,14 @@ impl Drop for Lease<'_> {
 /// `workspace` must be that of a lease which is ending.
 #[inline(never)]
 unsafe fn give_back(executable: &Executable, mut workspace: NonNull<Workspace>) {
-    let is_first = workspace.as_ptr() == executable.shelf.first.get();
+    let is_first = workspace.as_ptr() == executable.workspaces.first.get();
     // SAFETY: the lease still has the sole use of it.
     let own = unsafe { workspace.as_mut() };
     if is_first {
         if own.arena_bytes() > executable.settings.keep_arena_bytes {
-            (own.arena, own.record, own.planned) = (Buffer::default(), None, false);
+            (own.arena, own.callback_state, own.planned) = (Buffer::default(), None, false);
         }
-        executable.shelf.first_is_taken.store(false, Release);
+        executable.workspaces.first_is_taken.store(false, Release);
     } else if own.is_spare {
         // SAFETY: only `take_spare` sets that flag, on a box that it leaks.
         keep_spare(executable, *unsafe { Box::from_raw(workspace.as_ptr()) });
@@ -104,7 +104,7 @@ unsafe fn give_back(executable: &Executable, mut workspace: NonNull<Workspace>) 
 
 #[cold]
 fn take_spare(executable: &Executable) -> NonNull<Workspace> {
-    let kept = executable.shelf.spare.lock().unwrap_or_else(PoisonError::into_inner).pop();
+    let kept = executable.workspaces.spare.lock().unwrap_or_else(PoisonError::into_inner).pop();
     Box::leak(Box::new(Workspace { is_spare: true, ..kept.unwrap_or_default() })).into()
 }
 
@@ -112,7 +112,7 @@ fn take_spare(executable: &Executable) -> NonNull<Workspace> {
 fn keep_spare(executable: &Executable, workspace: Workspace) {
     // The first workspace was in use, and is taken to be as large as this one.
     let room = executable.settings.keep_arena_bytes.checked_sub(2 * workspace.arena_bytes());
-    let mut spare = executable.shelf.spare.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut spare = executable.workspaces.spare.lock().unwrap_or_else(PoisonError::into_inner);
     if Some(arena_bytes(&spare)) <= room {
         spare.push(workspace);
     }
@@ -122,6 +122,6 @@ impl Executable {
     /// The bytes of the arenas that are now kept for later calls.
     pub fn kept_arena_bytes(&self) -> usize {
         let first = Lease::first(self).map_or(0, |first| first.arena_bytes());
-        first + arena_bytes(&self.shelf.spare.lock().unwrap_or_else(PoisonError::into_inner))
+        first + arena_bytes(&self.workspaces.spare.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

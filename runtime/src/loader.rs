@@ -1,16 +1,15 @@
-//! Maps relocatable ELF objects into this process and links them to each other.
+//! Maps relocatable ELF or COFF objects into this process and links them to each other.
 //!
-//! The memory is writable while it is linked and executable afterwards, never both. Objects have
-//! no writable data, so one mapping holds code, a jump stub for each import, and constants.
+//! One mapping holds a jump stub for each import, the code, and the constants. Data that an object
+//! declares writable is mapped read-only too: only its exported functions write any.
 
-use memmap2::{Mmap, MmapMut};
-use object::read::elf::ElfFile64;
-use object::{Architecture, Endianness, Object, ObjectKind, ObjectSection, ObjectSymbol};
-use object::{RelocationFlags, RelocationTarget, SectionFlags, SectionIndex, elf};
+use object::{Architecture, BinaryFormat, File, Object, ObjectKind, ObjectSection, ObjectSymbol};
+use object::{Relocation, RelocationFlags, RelocationKind, RelocationTarget};
+use object::{SectionIndex, SectionKind, elf};
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::{Error, Result, bail, ensure};
 
-use crate::Code;
+use crate::code::{Code, PAGE_BYTES, Symbols, WritableCode};
 
 /// An indirect jump, padded to eight bytes, and then its target, which is also the symbol's entry
 /// in the global offset table.
@@ -22,164 +21,163 @@ const STUB: [u8; 8] = match cfg!(target_arch = "x86_64") {
     false => [0x50, 0, 0, 0x58, 0, 0x02, 0x1f, 0xd6],
 };
 
-/// Objects that are mapped and linked.
-pub struct LoadedObjects {
-    map: Mmap,
-    /// Where each symbol starts and ends in the map.
-    symbols: FxHashMap<String, std::ops::Range<usize>>,
-}
+/// Nothing unwinds through generated code in process.
+const UNWIND_SECTIONS: [&str; 3] = [".eh_frame", ".pdata", ".xdata"];
+
+/// The offset in the mapping and the contents of each section that is loaded, by its file's number.
+type Places<'a> = FxHashMap<(usize, SectionIndex), (usize, &'a [u8])>;
 
 fn damaged(cause: object::Error) -> Error {
-    Error::new(format!("not a valid ELF object: {cause}"))
+    Error::new(format!("not a valid object file: {cause}"))
 }
 
-impl LoadedObjects {
-    /// Links `objects`, asking `resolve` for each name that none of them defines.
-    pub fn load(objects: &[&[u8]], resolve: &dyn Fn(&str) -> Option<*const u8>) -> Result<Self> {
-        let files = objects.iter().map(|&bytes| ElfFile64::<Endianness>::parse(bytes));
-        let files = files.collect::<Result<Vec<_>, _>>().map_err(damaged)?;
-        let here =
-            if cfg!(target_arch = "x86_64") { Architecture::X86_64 } else { Architecture::Aarch64 };
-        for file in &files {
-            let built = file.architecture();
-            ensure!(file.kind() == ObjectKind::Relocatable, "not a relocatable object");
-            ensure!(
-                built == here,
-                Unsupported,
-                "the object is for {built:?}, but this processor is {here:?}"
-            );
-        }
+fn parse(bytes: &[u8]) -> Result<File<'_>> {
+    let file = File::parse(bytes).map_err(damaged)?;
+    let here =
+        if cfg!(target_arch = "x86_64") { Architecture::X86_64 } else { Architecture::Aarch64 };
+    let (built, format) = (file.architecture(), file.format());
+    let is_known = matches!(format, BinaryFormat::Elf | BinaryFormat::Coff);
+    ensure!(is_known, Unsupported, "only ELF and COFF objects can be loaded, not {format:?}");
+    ensure!(file.kind() == ObjectKind::Relocatable, "not a relocatable object");
+    ensure!(
+        built == here,
+        Unsupported,
+        "the object is for {built:?}, but this processor is {here:?}"
+    );
+    Ok(file)
+}
 
-        // Every symbol has room for a stub. Code follows the stubs, and constants start a page.
-        let stub_count: usize = files.iter().map(|file| file.elf_symbol_table().len()).sum();
-        let (mut end, mut code_end) = (stub_count * STUB_BYTES, 0);
-        let mut places = FxHashMap::<(usize, SectionIndex), (usize, &[u8])>::default();
-        for wanted in [elf::SHF_ALLOC | elf::SHF_EXECINSTR, elf::SHF_ALLOC] {
-            for (number, file) in files.iter().enumerate() {
-                for section in file.sections() {
-                    let SectionFlags::Elf { sh_flags } = section.flags() else { continue };
-                    if sh_flags as u32 & (elf::SHF_ALLOC | elf::SHF_EXECINSTR) == wanted {
-                        let contents = section.data().map_err(damaged)?;
-                        end = end.next_multiple_of((section.align() as usize).clamp(64, 4096));
-                        places.insert((number, section.index()), (end, contents));
-                        end += contents.len();
-                    }
-                }
-            }
-            if code_end == 0 {
-                end = end.max(1).next_multiple_of(page_bytes());
-                code_end = end;
-            }
-        }
-        let unmappable = |cause| Error::new(format!("cannot map memory for code: {cause}"));
-        let mut map = MmapMut::map_anon(end).map_err(unmappable)?;
-        for &(place, contents) in places.values() {
-            map[place..][..contents.len()].copy_from_slice(contents);
-        }
+/// Each symbol has room for a stub.
+fn stub_bytes(file: &File) -> usize {
+    STUB_BYTES * file.symbols().last().map_or(0, |symbol| symbol.index().0 + 1)
+}
 
-        let mut symbols = FxHashMap::default();
-        let defined = |number, section: Option<SectionIndex>, offset: u64, size: u64| {
-            let &(place, contents) = places.get(&(number, section?))?;
-            contents.get(offset as usize..offset.checked_add(size)? as usize)?;
-            Some(place + offset as usize..place + (offset + size) as usize)
-        };
-        for (number, file) in files.iter().enumerate() {
-            for symbol in file.symbols() {
-                let range =
-                    defined(number, symbol.section_index(), symbol.address(), symbol.size());
-                if let Some(range) = range {
-                    symbols.insert(symbol.name().map_err(damaged)?.to_owned(), range);
-                }
+/// Places the sections of these kinds from `end` on, and moves that past them.
+fn place<'a>(
+    files: &[File<'a>],
+    kinds: &[SectionKind],
+    places: &mut Places<'a>,
+    end: &mut usize,
+) -> Result<()> {
+    for (number, file) in files.iter().enumerate() {
+        for section in file.sections().filter(|section| kinds.contains(&section.kind())) {
+            if !UNWIND_SECTIONS.contains(&section.name().map_err(damaged)?) {
+                let contents = section.data().map_err(damaged)?;
+                *end = end.next_multiple_of((section.align() as usize).clamp(64, 4096));
+                places.insert((number, section.index()), (*end, contents));
+                *end += contents.len();
             }
         }
+    }
+    Ok(())
+}
 
-        let (base, mut first_stub) = (map.as_ptr() as usize, 0);
-        for (number, file) in files.iter().enumerate() {
-            for section in file.sections() {
-                let Some(&(place, contents)) = places.get(&(number, section.index())) else {
-                    continue;
+/// Links `objects`, asking `resolve` for each name that none of them defines.
+///
+/// COFF gives symbols no size, so there each is taken to reach the end of its section.
+pub fn load_objects(
+    objects: &[&[u8]],
+    resolve: &dyn Fn(&str) -> Option<*const u8>,
+) -> Result<Code> {
+    use SectionKind::{Data, ReadOnlyData, ReadOnlyString, Text};
+    let files = objects.iter().map(|bytes| parse(bytes)).collect::<Result<Vec<_>>>()?;
+    let (mut places, mut end) = (Places::default(), files.iter().map(stub_bytes).sum());
+    place(&files, &[Text], &mut places, &mut end)?;
+    end = end.max(1).next_multiple_of(PAGE_BYTES);
+    let code_end = end;
+    place(&files, &[ReadOnlyData, ReadOnlyString, Data], &mut places, &mut end)?;
+    let mut memory = WritableCode::new(end)?;
+    for &(place, contents) in places.values() {
+        memory[place..][..contents.len()].copy_from_slice(contents);
+    }
+
+    let defined = |number: usize, symbol: &object::Symbol| {
+        let &(place, contents) = places.get(&(number, symbol.section_index()?))?;
+        let rest = contents.get(symbol.address() as usize..)?;
+        let is_sized = files[number].format() == BinaryFormat::Elf;
+        let own = if is_sized { rest.get(..symbol.size() as usize)? } else { rest };
+        let start = place + symbol.address() as usize;
+        Some(start..start + own.len())
+    };
+    let mut symbols = Symbols::default();
+    for (number, file) in files.iter().enumerate() {
+        for symbol in file.symbols() {
+            if let Some(range) = defined(number, &symbol) {
+                symbols.insert(symbol.name().map_err(damaged)?.to_owned(), range);
+            }
+        }
+    }
+
+    let (base, mut first_stub) = (memory.as_ptr() as usize, 0);
+    for (number, file) in files.iter().enumerate() {
+        for section in file.sections() {
+            let Some(&(place, contents)) = places.get(&(number, section.index())) else { continue };
+            for (offset, relocation) in section.relocations() {
+                let RelocationTarget::Symbol(index) = relocation.target() else {
+                    bail!("the object has a relocation without a symbol");
                 };
-                for (offset, relocation) in section.relocations() {
-                    let (RelocationTarget::Symbol(index), RelocationFlags::Elf { r_type }) =
-                        (relocation.target(), relocation.flags())
-                    else {
-                        bail!("the object has a relocation without a symbol");
-                    };
-                    let symbol = file.symbol_by_index(index).map_err(damaged)?;
-                    let name = symbol.name().map_err(damaged)?;
-                    let inside = defined(number, symbol.section_index(), symbol.address(), 0)
-                        .or_else(|| symbols.get(name).cloned())
-                        .map(|range| base + range.start);
-                    let target =
-                        inside.or_else(|| Some(resolve(name)? as usize)).ok_or_else(|| {
-                            Error::new(format!("the code calls {name:?}, which is not defined"))
-                        })?;
-                    let stub = first_stub + index.0 * STUB_BYTES;
-                    map[stub..][..8].copy_from_slice(&STUB);
-                    map[stub + 8..][..8].copy_from_slice(&target.to_le_bytes());
-                    let offset = contents.len().min(offset as usize);
+                let symbol = file.symbol_by_index(index).map_err(damaged)?;
+                let name = symbol.name().map_err(damaged)?;
+                let inside = defined(number, &symbol).or_else(|| symbols.get(name).cloned());
+                let inside = inside.map(|range| base + range.start);
+                let Some(target) = inside.or_else(|| Some(resolve(name)? as usize)) else {
+                    bail!("the code calls {name:?}, which is not defined");
+                };
+                let stub = first_stub + index.0 * STUB_BYTES;
+                ensure!(stub + STUB_BYTES <= code_end, "the object's symbols are damaged");
+                memory[stub..][..8].copy_from_slice(&STUB);
+                memory[stub + 8..][..8].copy_from_slice(&target.to_le_bytes());
+                let offset = contents.len().min(offset as usize);
+                let field = &mut memory[place + offset..place + contents.len()];
+                let patched = as_elf(&relocation, field).and_then(|(kind, addend)| {
                     let site = Site {
                         address: (base + place + offset) as i64,
                         target: inside.unwrap_or(base + stub) as i64,
                         table_entry: (base + stub + 8) as i64,
-                        addend: relocation.addend(),
+                        addend,
                     };
-                    site.patch(r_type, &mut map[place + offset..place + contents.len()])
-                        .ok_or_else(|| {
-                            Error::new(format!("cannot apply relocation {r_type} of {name:?}"))
-                        })?;
-                }
+                    site.patch(kind, field)
+                });
+                ensure!(patched.is_some(), "cannot apply {:?} to {name:?}", relocation.flags());
             }
-            first_stub += file.elf_symbol_table().len() * STUB_BYTES;
         }
-
-        #[cfg(target_arch = "aarch64")]
-        {
-            use wasmtime_internal_jit_icache_coherence::{clear_cache, pipeline_flush_mt};
-            // SAFETY: the range is the start of the map.
-            let flushed = unsafe { clear_cache(map.as_ptr().cast(), code_end) };
-            flushed.and_then(|()| pipeline_flush_mt()).map_err(Error::new)?;
-        }
-        let map = map.make_exec().map_err(unmappable)?;
-        #[cfg(unix)]
-        // SAFETY: this only takes the right to execute from the pages of constants.
-        unsafe {
-            libc::mprotect((base + code_end) as *mut _, end - code_end, libc::PROT_READ);
-        }
-        Ok(Self { map, symbols })
+        first_stub += stub_bytes(file);
     }
-
-    /// The bytes of a symbol.
-    pub fn contents(&self, name: &str) -> Option<&[u8]> {
-        self.map.get(self.symbols.get(name)?.clone())
-    }
+    memory.finish(code_end, symbols)
 }
 
-impl Code for LoadedObjects {
-    fn address(&self, name: &str) -> Option<*const u8> {
-        self.contents(name).map(<[u8]>::as_ptr)
+/// A relocation's ELF type and its addend, which COFF keeps in the `field` itself.
+fn as_elf(relocation: &Relocation, field: &[u8]) -> Option<(u32, i64)> {
+    match (relocation.flags(), relocation.kind(), relocation.size()) {
+        (RelocationFlags::Elf { r_type }, ..) => Some((r_type, relocation.addend())),
+        (RelocationFlags::Coff { .. }, RelocationKind::Relative, 32) => {
+            let stored = i32::from_le_bytes(*field.first_chunk()?);
+            Some((elf::R_X86_64_PC32, relocation.addend() + i64::from(stored)))
+        }
+        _ => None,
     }
-
-    fn bytes(&self) -> usize {
-        self.map.len()
-    }
-}
-
-fn page_bytes() -> usize {
-    if cfg!(target_arch = "x86_64") { 4096 } else { crate::buffer::PAGE_MULTIPLE }
 }
 
 /// The addresses that one relocation is computed from.
-struct Site {
-    address: i64,
-    target: i64,
-    table_entry: i64,
-    addend: i64,
+pub struct Site {
+    /// Of the field that is rewritten.
+    pub address: i64,
+    /// Of the symbol, or of a stub that jumps to it.
+    pub target: i64,
+    /// Of a word that holds the symbol's address.
+    pub table_entry: i64,
+    /// Added to either of the last two.
+    pub addend: i64,
 }
 
 impl Site {
-    /// Rewrites the start of `bytes`. Fails for an unknown kind, or a target out of its reach.
-    fn patch(&self, kind: u32, bytes: &mut [u8]) -> Option<()> {
+    /// Rewrites the start of `bytes`, for a `kind` that ELF names. Fails for an unknown kind, or a
+    /// target out of its reach.
+    pub fn patch(&self, kind: u32, bytes: &mut [u8]) -> Option<()> {
+        if matches!(kind, elf::R_X86_64_64 | elf::R_AARCH64_ABS64) {
+            *bytes.first_chunk_mut()? = self.target.wrapping_add(self.addend).to_le_bytes();
+            return Some(());
+        }
         let word = bytes.first_chunk_mut::<4>()?;
         let old = u32::from_le_bytes(*word);
         let target = self.target.wrapping_add(self.addend);

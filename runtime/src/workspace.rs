@@ -3,7 +3,7 @@
 use tensorkiln_ir::limits::{MAX_RANK, MAX_TENSOR_BYTES};
 use tensorkiln_ir::{Dim, Result, Symbol, bail, ensure};
 
-use crate::host::Record;
+use crate::host::CallbackState;
 use crate::{Buffer, Executable};
 
 /// An arena above this size is given back by a call that needs less than an eighth of it.
@@ -24,12 +24,12 @@ pub struct Workspace {
     pub(crate) input_addresses: Vec<usize>,
     pub(crate) output_addresses: Vec<usize>,
     /// Calls stay on their own thread, whatever the settings say.
-    pub(crate) alone: bool,
+    pub(crate) is_single_threaded: bool,
     /// It is a box that its lease owns.
     pub(crate) is_spare: bool,
     /// Some input of this call waits for the address of its output.
     pub(crate) in_place: bool,
-    pub(crate) record: Option<Box<Record>>,
+    pub(crate) callback_state: Option<Box<CallbackState>>,
     pub(crate) fenced_inputs: Vec<Buffer>,
 }
 
@@ -37,7 +37,10 @@ impl Workspace {
     /// The bytes of the arena and of the other temporaries that it keeps.
     #[inline]
     pub fn arena_bytes(&self) -> usize {
-        let recycled = self.record.as_ref().map(|record| record.temporaries.free_bytes());
+        let recycled = self
+            .callback_state
+            .as_ref()
+            .map(|callback_state| callback_state.temporaries.free_bytes());
         self.arena.bytes() + recycled.unwrap_or(0)
     }
 
@@ -49,7 +52,7 @@ impl Workspace {
 
     #[inline]
     pub(crate) fn threads(&self, executable: &Executable) -> usize {
-        if self.alone { 1 } else { executable.settings.threads }
+        if self.is_single_threaded { 1 } else { executable.settings.threads }
     }
 
     #[cold]
@@ -101,7 +104,7 @@ impl Workspace {
             settings.max_arena_bytes
         );
         let held = self.arena.bytes();
-        let wasteful = !self.alone && held > SHRINK_BYTES && needed < held / 8;
+        let wasteful = !self.is_single_threaded && held > SHRINK_BYTES && needed < held / 8;
         if needed > held || wasteful || settings.fenced {
             self.arena = Buffer::default();
             self.arena = match settings.fenced {

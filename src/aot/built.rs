@@ -19,7 +19,8 @@ use crate::{
 /// let f = jit(|x: &Tensor| (x * 2.0).relu());
 /// f.call(&Tensor::from([0.0f32, 0.0]))?;
 /// let folder = tempfile::tempdir()?;
-/// let target = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
+/// let system = if cfg!(windows) { "pc-windows-msvc" } else { "unknown-linux-gnu" };
+/// let target = format!("{}-{system}", std::env::consts::ARCH);
 /// Build::new("net").target(&target).write(&f.take_graph()?, folder.path())?;
 ///
 /// // SAFETY: the files are our own.
@@ -36,8 +37,8 @@ pub struct BuiltModel {
 }
 
 impl BuiltModel {
-    /// Loads an ELF object, with its embedded params or else the `.params` file beside it. The
-    /// files may change afterwards.
+    /// Loads an object, with its embedded params or else the `.params` file next to it. The files
+    /// may change afterwards. It must be built for Windows on Windows, and as ELF everywhere else.
     ///
     /// Of the options, those on threads, denormals and arenas apply. Each `EnvFunc` that the model
     /// calls must be registered.
@@ -47,7 +48,8 @@ impl BuiltModel {
     /// Damage to params is caught; forgery is not.
     #[allow(unsafe_code)]
     pub unsafe fn load(object: impl AsRef<Path>, options: Options) -> Result<Self> {
-        Self::open(object.as_ref(), Access::Read, &options)
+        // SAFETY: the caller says so.
+        unsafe { Self::open(object.as_ref(), Access::Read, &options) }
     }
 
     /// As [`BuiltModel::load`], but the params file is mapped, so processes share its memory.
@@ -56,17 +58,23 @@ impl BuiltModel {
     /// As for `load`. Also, the params file must not be written or cut while the model lives.
     #[allow(unsafe_code)]
     pub unsafe fn mmap(object: impl AsRef<Path>, options: Options) -> Result<Self> {
-        Self::open(object.as_ref(), Access::Map, &options)
+        // SAFETY: the caller says so.
+        unsafe { Self::open(object.as_ref(), Access::Map, &options) }
     }
 
-    fn open(object: &Path, access: Access, options: &Options) -> Result<Self> {
+    /// # Safety
+    /// As for [`BuiltModel::load`], or for [`BuiltModel::mmap`] if `access` maps.
+    #[allow(unsafe_code)]
+    unsafe fn open(object: &Path, access: Access, options: &Options) -> Result<Self> {
         ensure!(
             options.dims.is_empty(),
             "a built model's sizes can be bound only when it is built"
         );
-        let executable =
-            tensorkiln_driver::aot::load(object, access, options.for_driver()?.settings)?;
-        let functions = executable.program().host_calls.iter().map(|call| EnvFunc::get(&call.name));
+        let settings = options.for_driver()?.settings;
+        // SAFETY: the caller says so.
+        let executable = unsafe { tensorkiln_driver::aot::load(object, access, settings) }?;
+        let functions =
+            executable.metadata().host_calls.iter().map(|call| EnvFunc::get(&call.name));
         let ports = |ports: &[(String, ir::TensorType)]| {
             ports.iter().map(|(name, ty)| Port::new(name, ty)).collect()
         };
@@ -119,7 +127,7 @@ impl BuiltModel {
         outputs: impl Iterator<Item = Option<&'a mut [u8]>>,
     ) -> Result<Vec<ir::Array>> {
         let host = |index: usize, inputs: &[Input], outputs: &mut [HostOutput]| {
-            let call = &self.executable.program().host_calls[index];
+            let call = &self.executable.metadata().host_calls[index];
             Ok(env_func::answer(&self.functions, call, inputs, outputs)?)
         };
         let token = CancelToken::current();

@@ -77,8 +77,8 @@ impl Build {
         Self { options, ..self }
     }
 
-    /// The system to build for, such as `aarch64-unknown-linux-gnu`: x86-64 or aarch64, with ELF or
-    /// Mach-O. Without [`Build::cpu`], the code runs on every processor of that architecture.
+    /// The system to build for, such as `aarch64-unknown-linux-gnu`: x86-64 or aarch64 with ELF or
+    /// Mach-O, or x86-64 Windows. Without [`Build::cpu`], the code runs on every processor of that architecture.
     pub fn target(self, triple: &str) -> Self {
         Self { target: Some(triple.to_owned()), ..self }
     }
@@ -140,11 +140,9 @@ impl Build {
         if self.shared {
             further.push(aot::shared_library(name, &built.object, &machine)?);
         }
-        if let Some(bindings) = built.bindings.filter(|_| for_rust) {
-            further.extend([
-                aot::archive(name, &built.object)?,
-                (format!("{name}.rs"), bindings.into()),
-            ]);
+        if for_rust {
+            further.push((format!("{name}.rs"), built.bindings?.into()));
+            further.push(aot::archive(name, &built.object, &machine)?);
         }
         let mut files =
             vec![(format!("{name}.o"), built.object), (format!("{name}.h"), built.header.into())];

@@ -222,7 +222,7 @@ impl Native {
         let host = |index: usize, inputs: &[Input], outputs: &mut [HostOutput]| {
             Ok(env_func::answer(
                 &self.functions,
-                &executable.program().host_calls[index],
+                &executable.metadata().host_calls[index],
                 inputs,
                 outputs,
             )?)

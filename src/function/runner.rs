@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tensorkiln_ir::program::Place;
 use tensorkiln_ir::{self as ir, ensure};
-use tensorkiln_runtime::{Executable, FixedCall};
+use tensorkiln_runtime::{Executable, FixedCall, Metadata};
 
 use super::CompiledFunction;
 use super::native::Native;
@@ -55,7 +55,7 @@ impl CompiledFunction {
         // If LLVM failed, Cranelift's code is final, and as good for this.
         let _ = native.compiled.wait();
         let executable: &Executable = &native.compiled;
-        refuse_unbounded(executable.program())?;
+        refuse_unbounded(executable.metadata())?;
         let signature = executable.signature();
         let names = Vec::from_iter(signature.sizes.iter().map(ir::Symbol::name));
         for (name, _) in sizes {
@@ -75,20 +75,23 @@ impl CompiledFunction {
     }
 }
 
-fn refuse_unbounded(program: &ir::Program) -> Result<()> {
-    if let Some(call) = program.host_calls.first() {
+fn refuse_unbounded(metadata: &Metadata) -> Result<()> {
+    if let Some(call) = metadata.host_calls.first() {
         return Err(Error::new(format!("a runner cannot call the EnvFunc {:?}", call.name)));
     }
-    for (name, ty) in &program.signature.outputs {
+    for (name, ty) in &metadata.signature.outputs {
         ensure!(
             !ty.shape.iter().any(ir::Dim::is_late),
             "a runner cannot give output {name:?}, whose size depends on data"
         );
     }
-    if let Some((buffer, data)) =
-        program.buffers.iter().find(|(_, data)| matches!(data.place, Place::Allocated(_)))
+    if let Some((buffer, data)) = metadata
+        .schedule
+        .iter()
+        .flat_map(|schedule| &schedule.buffers)
+        .find(|(_, data)| matches!(data.place, Place::Allocated(_)))
     {
-        let writer = program.calls().into_iter().find(|call| call.outputs.contains(&buffer));
+        let writer = metadata.calls().into_iter().find(|call| call.outputs.contains(&buffer));
         let origin =
             writer.and_then(|call| call.origins.last().cloned()).unwrap_or("a loop".into());
         ir::bail!("a runner cannot hold the {} of {origin}, whose size has no bound", data.ty);

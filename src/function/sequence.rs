@@ -110,9 +110,11 @@ impl CompiledFunction {
     pub fn sequence<'a>(&'a self, inputs: &[Tensor]) -> Result<Sequence<'a>> {
         let native = self.loaded()?.native()?;
         let executable: &Executable = &native.compiled;
-        let (program, values) =
-            (executable.program(), native.sizes(&inputs_of(&Vec::from_iter(inputs))?)?);
-        let signature = &program.signature;
+        let (signature, values) =
+            (executable.signature(), native.sizes(&inputs_of(&Vec::from_iter(inputs))?)?);
+        let schedule = executable.metadata().schedule.as_ref();
+        let schedule =
+            schedule.ok_or_else(|| Error::new("the function's actions are not known"))?;
         let value = |symbol: &ir::Symbol| {
             Some(values[signature.sizes.iter().position(|own| own == symbol)?])
         };
@@ -143,14 +145,14 @@ impl CompiledFunction {
             })
         };
         let mut actions = Vec::new();
-        for action in &program.sequence {
-            let offset = |buffer: &program::Buffer| match &program.buffers[*buffer].place {
+        for action in &schedule.sequence {
+            let offset = |buffer: &program::Buffer| match &schedule.buffers[*buffer].place {
                 Place::Arena(offset) => Some(offset),
                 _ => None,
             };
             actions.extend(match action {
                 program::Action::CreateTmp(buffer) => {
-                    let bytes = number(&program.buffers[*buffer].ty.bytes())?;
+                    let bytes = number(&schedule.buffers[*buffer].ty.bytes())?;
                     let offset = offset(buffer).map(number).transpose()?;
                     offset.map(|offset| Action::CreateTmp { buffer: id(buffer), bytes, offset })
                 }
@@ -180,7 +182,7 @@ impl CompiledFunction {
             });
         }
         let buffers_at = |place: Place| {
-            program
+            schedule
                 .buffers
                 .iter()
                 .filter(|(_, data)| data.place == place)

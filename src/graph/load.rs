@@ -169,6 +169,7 @@ pub enum ModelFile {
 impl ModelFile {
     /// Opens either kind of file.
     pub fn open(path: &Path, access: Access) -> Result<Self> {
+        let _span = tracing::info_span!("open").entered();
         let bytes = Bytes::load(path, access)?;
         match saved::is_saved(&bytes) {
             true => saved::read(&bytes).map(Self::Saved).map_err(|error| error.at(path.display())),
@@ -222,6 +223,7 @@ impl ModelFile {
 
     /// The model's graph, in which each default is a constant or an input for good.
     pub fn graph(&mut self, options: &LoadOptions) -> Result<Graph> {
+        let _span = tracing::info_span!("import").entered();
         let model = match self {
             Self::Onnx(model) => model,
             Self::Saved(graph) => return adapt(graph.clone(), options),

@@ -155,7 +155,7 @@ impl Engine {
             outputs.push(memory);
         }
         let program = self.decode.as_ref().filter(|_| block.len() == 1).unwrap_or(&self.program);
-        let calls = if record.is_some() { program.program().calls() } else { Vec::new() };
+        let calls = if record.is_some() { program.metadata().calls() } else { Vec::new() };
         let mut times = vec![Timing::default(); calls.len()];
         let token = CancelToken::current();
         let options = CallOptions {

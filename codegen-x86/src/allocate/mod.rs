@@ -10,7 +10,7 @@ use regalloc2::{
 use smallvec::SmallVec;
 
 use crate::Machine;
-use crate::convention::{RAX, RDX, RSP};
+use crate::convention::{RAX, RBP, RDX, RSP};
 use crate::opcode::{FOLDS, TIED};
 use crate::program::{GENERAL, Inst, MASK, Op, Program, VECTOR};
 
@@ -23,7 +23,10 @@ fn physical(number: u8, class: RegClass) -> PReg {
 
 /// Every register that values may be in. k0 cannot serve as a mask.
 fn registers(machine: Machine) -> impl Iterator<Item = PReg> {
-    let general = (0..16).filter(|&number| number != RSP).map(|number| physical(number, GENERAL));
+    let is_reserved =
+        move |number| number == RSP || number == RBP && machine.convention.has_frame_pointer();
+    let general =
+        (0..16).filter(move |&number| !is_reserved(number)).map(|number| physical(number, GENERAL));
     let vectors = (0..machine.isa.registers() as u8).map(|number| physical(number, VECTOR));
     let masks = (1..if machine.has_avx512() { 8 } else { 1 }).map(|number| physical(number, MASK));
     general.chain(vectors).chain(masks)

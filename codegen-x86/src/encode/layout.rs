@@ -145,6 +145,7 @@ fn append_pool(program: &Program, bytes: &mut Vec<u8>) -> Vec<usize> {
 pub fn lay_out(
     program: &Program,
     fragments: &[Fragment],
+    [prologue, epilogue]: [Vec<(usize, crate::FrameStep)>; 2],
     mut body: Assembler,
     listing: Option<&mut String>,
 ) -> Result<crate::Code, String> {
@@ -198,7 +199,13 @@ pub fn lay_out(
         lines.sort_by_key(|line| line.0);
         write_listing(text, program, &pool, lines);
     }
-    Ok(crate::Code { bytes, relocations })
+    // The prologue starts the first fragment, and the epilogue is the last one.
+    let last = fragments.len() - 1;
+    let epilogue = epilogue
+        .into_iter()
+        .map(|(at, step)| (starts[last] + at - fragments[last].bytes.start, step));
+    let frame = prologue.into_iter().chain(epilogue).collect();
+    Ok(crate::Code { bytes, relocations, frame })
 }
 
 fn write_listing(

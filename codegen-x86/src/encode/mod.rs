@@ -50,7 +50,7 @@ pub fn encode(
     };
     let (mut edits, mut numbers) = (allocation.edits.iter().peekable(), 0..);
     let (mut fragments, epilogue) = (Vec::new(), program.blocks.len());
-    emitter.frame.enter(&mut emitter.a);
+    let prologue = emitter.frame.enter(&mut emitter.a);
     for (position, block) in program.blocks.iter().enumerate() {
         let start = if position == 0 { 0 } else { emitter.a.position };
         for (inst, number) in block.insts.iter().zip(&mut numbers) {
@@ -75,10 +75,10 @@ pub fn encode(
         });
     }
     let start = emitter.a.position;
-    emitter.frame.leave(&mut emitter.a);
+    let epilogue = emitter.frame.leave(&mut emitter.a);
     let bytes = start..emitter.a.position;
     fragments.push(Fragment { bytes, exit: Exit::None, cold: false, aligned: false });
-    layout::lay_out(program, &fragments, emitter.a, listing)
+    layout::lay_out(program, &fragments, [prologue, epilogue], emitter.a, listing)
 }
 
 impl Emitter<'_> {

@@ -1,6 +1,5 @@
 //! Dot products of small integers.
 
-use tensorkiln_ir::Isa;
 use tensorkiln_ir::kernel::{Dot, Type};
 
 use super::{Selector, width_of};
@@ -10,7 +9,7 @@ use crate::program::Reg;
 impl Selector<'_> {
     pub fn dot(&mut self, dot: Dot, part: Type, [sum, a, b]: [Reg; 3]) -> Reg {
         let width = width_of(part);
-        let has_vnni = matches!(self.machine.isa, Isa::Avx2Vnni | Isa::Avx512Vnni);
+        let has_vnni = self.machine.isa.has_vnni();
         match (dot, has_vnni) {
             (Dot::U8I8Halves, _) => self.accumulate([Vpmaddubsw, Vpaddw], width, [sum, a, b]),
             (Dot::I16, false) => self.accumulate([Vpmaddwd, Vpaddd], width, [sum, a, b]),

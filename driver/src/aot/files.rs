@@ -1,15 +1,16 @@
-//! Libraries made by the system's tools, and writing a build's files all or not at all.
+//! An object as a library, and writing a build's files all or not at all.
 
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use target_lexicon::Triple;
-use tensorkiln_ir::{Error, Result, ensure};
+use ar_archive_writer::{ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember};
+use target_lexicon::{BinaryFormat, Environment, Triple};
+use tensorkiln_ir::{Error, Result, bail, ensure};
 
-use super::Machine;
-use crate::Staging;
+use super::machine::Machine;
+use crate::staging::Staging;
 
 /// Writes each (name, contents) into `folder`, which is made if need be, and gives the paths.
 ///
@@ -32,69 +33,66 @@ pub fn write_files(
 
 /// The file name and the contents of a shared library of `object`, linked by `$CC` or its default.
 pub fn shared_library(name: &str, object: &[u8], machine: &Machine) -> Result<(String, Vec<u8>)> {
-    let (file, flags) = match machine.is_apple() {
-        true => (format!("lib{name}.dylib"), "-Wl,-install_name,@rpath/"),
-        false => (format!("lib{name}.so"), "-Wl,-soname,"),
-    };
-    let host = Triple::host();
+    let (triple, host) = (&machine.triple, Triple::host());
     ensure!(
-        host.binary_format == machine.triple.binary_format || std::env::var_os("CC").is_some(),
-        "to link a shared library for {}, set CC to a C compiler for it",
-        machine.triple
+        triple.environment != Environment::Msvc,
+        Unsupported,
+        "cannot link a DLL for {triple}: link {name}.o with that toolchain, or build for x86_64-pc-windows-gnu"
     );
-    let default = match host.architecture == machine.triple.architecture {
-        true => "cc".to_owned(),
-        false if machine.is_apple() => format!("cc -target {}", machine.triple),
-        false => format!("{}-linux-gnu-gcc", machine.triple.architecture),
+    let (file, flags) = match triple.binary_format {
+        BinaryFormat::Macho => {
+            (format!("lib{name}.dylib"), format!("-Wl,-install_name,@rpath/lib{name}.dylib"))
+        }
+        BinaryFormat::Coff => (format!("{name}.dll"), "-Wl,--export-all-symbols".to_owned()),
+        _ => (format!("lib{name}.so"), format!("-Wl,-soname,lib{name}.so")),
     };
-    let arguments =
-        ["-shared", &format!("{flags}{file}"), "-o", &file, &format!("{name}.o"), "-lm"];
-    Ok((file.clone(), run_tool("CC", &default, &arguments, (name, object), &file)?))
-}
+    let named = std::env::var("CC").ok().filter(|compiler| !compiler.trim().is_empty());
+    let compiler = match (named, triple.binary_format) {
+        (Some(named), _) => named,
+        (None, BinaryFormat::Coff) => "x86_64-w64-mingw32-gcc".to_owned(),
+        (None, format) if format != host.binary_format => {
+            bail!("to link a shared library for {triple}, set CC to a C compiler for it")
+        }
+        _ if host.architecture == triple.architecture => "cc".to_owned(),
+        (None, BinaryFormat::Macho) => format!("cc -target {triple}"),
+        _ => format!("{}-linux-gnu-gcc", triple.architecture),
+    };
 
-/// The file name and the contents of a static library of `object`, made by `$AR` or `ar`.
-pub fn archive(name: &str, object: &[u8]) -> Result<(String, Vec<u8>)> {
-    let file = format!("lib{name}.a");
-    Ok((
-        file.clone(),
-        run_tool("AR", "ar", &["crs", &file, &format!("{name}.o")], (name, object), &file)?,
-    ))
-}
-
-/// Runs the tool that `variable` names in a folder that holds the object, and reads `output`.
-fn run_tool(
-    variable: &str,
-    default: &str,
-    arguments: &[&str],
-    (name, object): (&str, &[u8]),
-    output: &str,
-) -> Result<Vec<u8>> {
-    let tool = std::env::var(variable).ok().filter(|tool| !tool.trim().is_empty());
-    let tool = tool.as_deref().unwrap_or(default);
     let failed = |cause| {
         Error::new(format!(
-            "cannot make {output} with {tool:?}: {cause}\n  help: {variable} names the tool to use"
+            "cannot make {file} with {compiler:?}: {cause}\n  help: CC names the tool to use"
         ))
     };
     // As in a makefile, the variable may hold flags too.
-    let mut words: Vec<OsString> = tool.split_whitespace().map(OsString::from).collect();
-    if tool.split_whitespace().next().is_some_and(|program| program.contains('/')) {
+    let mut words: Vec<OsString> = compiler.split_whitespace().map(OsString::from).collect();
+    if Path::new(&words[0]).components().count() > 1 {
         words[0] = std::path::absolute(&words[0]).map_err(failed)?.into();
     }
-    let folder = tempfile::tempdir().map_err(failed)?;
-    fs::write(folder.path().join(format!("{name}.o")), object).map_err(failed)?;
-    let ran = Command::new(&words[0])
-        .args(&words[1..])
-        .args(arguments)
-        .current_dir(&folder)
-        .output()
-        .map_err(failed)?;
+    let (folder, object_file) = (tempfile::tempdir().map_err(failed)?, format!("{name}.o"));
+    fs::write(folder.path().join(&object_file), object).map_err(failed)?;
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).args(["-shared", &flags, "-o", &file, &object_file, "-lm"]);
+    let ran = command.current_dir(&folder).output().map_err(failed)?;
     let said = String::from_utf8_lossy(&ran.stderr);
     ensure!(
         ran.status.success(),
-        "{tool:?} failed to make {output} ({}): {}",
+        "{compiler:?} failed to make {file} ({}): {}",
         ran.status,
         said.trim()
     );
-    fs::read(folder.path().join(output)).map_err(failed)
+    let contents = fs::read(folder.path().join(&file)).map_err(failed)?;
+    Ok((file, contents))
+}
+
+/// The file name and the contents of a static library of `object`.
+pub fn archive(name: &str, object: &[u8], machine: &Machine) -> Result<(String, Vec<u8>)> {
+    let (file, kind) = match machine.triple.environment {
+        Environment::Msvc => (format!("{name}.lib"), ArchiveKind::Coff),
+        _ if machine.is_apple() => (format!("lib{name}.a"), ArchiveKind::Darwin),
+        _ => (format!("lib{name}.a"), ArchiveKind::Gnu),
+    };
+    let members = [NewArchiveMember::new(object, &DEFAULT_OBJECT_READER, format!("{name}.o"))];
+    let mut contents = std::io::Cursor::new(Vec::new());
+    ar_archive_writer::write_archive_to_stream(&mut contents, &members, kind, false, None)?;
+    Ok((file, contents.into_inner()))
 }

@@ -3,9 +3,10 @@
 use tensorkiln_ir::program::Place;
 use tensorkiln_ir::{Program, TensorType};
 
-use super::Request;
 use super::interface::REFUSALS;
-use super::params::Layout;
+use super::params::Placement;
+use super::request::Request;
+use super::variants::Variant;
 
 /// `text` such that nothing in it can end a C comment, start one, or form a trigraph.
 fn commented(text: &str) -> String {
@@ -72,7 +73,11 @@ fn summary(program: &Program) -> String {
     .concat()
 }
 
-pub(super) fn text(program: &Program, layout: &Layout, request: &Request) -> String {
+pub(super) fn text(
+    request: &Request,
+    (program, variants): (&Program, &[Variant]),
+    placement: &Placement,
+) -> String {
     let signature = &program.signature;
     let refusals = REFUSALS.iter().zip(1..).map(|((name, message), number)| {
         format!("#define TK_ERROR_{name} (-{number}) /* {message} */")
@@ -88,12 +93,12 @@ pub(super) fn text(program: &Program, layout: &Layout, request: &Request) -> Str
         .replace("@name@", request.name)
         .replace("@NAME@", &request.name.to_ascii_uppercase())
         .replace("@target@", &request.machine.triple.to_string())
-        .replace("@isa@", request.machine.cpu.isa.name())
+        .replace("@isa@", &Vec::from_iter(variants.iter().map(|it| it.isa.name())).join(", "))
         .replace("@refusals@", &refusals.collect::<Vec<_>>().join("\n"))
         .replace("@inputs@", &signature.inputs.len().to_string())
         .replace("@outputs@", &signature.outputs.len().to_string())
         .replace("@dims@", &signature.sizes.len().to_string())
-        .replace("@params_bytes@", &layout.header.length.to_string())
+        .replace("@params_bytes@", &placement.header.length.to_string())
         .replace("@params@", &params)
         // Last, since it holds the user's text.
         .replace("@summary@", &summary(program))

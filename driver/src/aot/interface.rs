@@ -2,26 +2,19 @@
 
 use std::mem::offset_of;
 
-use tensorkiln_ir::Program;
 use tensorkiln_ir::abi::{self, Host};
 use tensorkiln_ir::kernel::CompareOp::{self, Eq, Lt, LtUnsigned, Ne};
 use tensorkiln_ir::kernel::{
     Access, BinaryOp, Builder, Callee, Conversion, Function, Inst, Lane, Type, Var,
 };
 use tensorkiln_ir::params::{self, Header};
+use tensorkiln_ir::{Isa, ObjectPlan, Program};
 
-use super::params::Layout;
-
-/// What follows the prefix in each exported name.
-pub(super) const EXPORTS: [&str; 7] = [
-    abi::ARENA_BYTES,
-    abi::WORKER_BYTES,
-    abi::OUTPUT_BYTES,
-    abi::OUTPUT_SHAPE,
-    "run",
-    "error",
-    "supported",
-];
+use super::checksum;
+use super::dispatch::{self, NO_VARIANT};
+use super::params::Placement;
+use super::request::Request;
+use super::variants::Variant;
 
 /// Local data: the program's hash, and params if they are embedded.
 pub(super) const PROGRAM_HASH: &str = "program_hash";
@@ -41,10 +34,12 @@ enum Refusal {
     ParamsProgram,
     ArenaAlignment,
     Dims,
+    Processor,
+    ParamsDamaged,
 }
 
 /// The name in the header and the message of each [`Refusal`].
-pub(super) const REFUSALS: [(&str, &str); 8] = [
+pub(super) const REFUSALS: [(&str, &str); 10] = [
     ("NULL", "inputs, outputs, dims, params or the arena is NULL"),
     ("PARAMS_ALIGNMENT", "params are not aligned to 64 bytes"),
     ("PARAMS_SHORT", "params are cut short"),
@@ -53,19 +48,57 @@ pub(super) const REFUSALS: [(&str, &str); 8] = [
     ("PARAMS_PROGRAM", "params were made for another program"),
     ("ARENA_ALIGNMENT", "the arena is not aligned to 64 bytes"),
     ("DIMS", "a size in dims is negative or too large"),
+    ("PROCESSOR", "this processor lacks the instructions that the model was built for"),
+    ("PARAMS_DAMAGED", "params do not match their checksum"),
 ];
 
-/// Adds all exports but `NAME_supported` to the program's module.
-pub(super) fn add(program: &mut Program, name: &str, layout: &Layout, embedded: Option<Vec<u8>>) {
-    let sizes = program.signature.sizes.len();
-    let functions = [
-        query::<1>(name, abi::ARENA_BYTES, 0, sizes),
-        query::<1>(name, abi::WORKER_BYTES, 0, sizes),
-        query::<2>(name, abi::OUTPUT_BYTES, 1, sizes),
-        query::<3>(name, abi::OUTPUT_SHAPE, 1, 0),
-        run(program, name, layout, embedded.is_some()),
+/// What the exported functions are made from.
+struct Interface<'a> {
+    name: &'a str,
+    program: &'a Program,
+    variants: &'a [Variant],
+    isas: Vec<Isa>,
+    placement: &'a Placement,
+    is_embedded: bool,
+}
+
+/// The whole object: the exports, and each variant's code. `program` is what the variants share.
+pub(super) fn plan(
+    request: &Request,
+    (program, variants): (&Program, Vec<Variant>),
+    placement: &Placement,
+    embedded: Option<Vec<u8>>,
+) -> ObjectPlan {
+    let (name, isas) = (request.name, Vec::from_iter(variants.iter().map(|variant| variant.isa)));
+    let (baseline, is_embedded) = (isas[0].baseline(), embedded.is_some());
+    let interface = Interface { name, program, variants: &variants, isas, placement, is_embedded };
+    let functions = vec![
+        interface.memory_query(abi::ARENA_BYTES),
+        interface.memory_query(abi::WORKER_BYTES),
+        interface.output_query::<2>(abi::OUTPUT_BYTES, program.signature.sizes.len()),
+        interface.output_query::<3>(abi::OUTPUT_SHAPE, 0),
+        interface.run(),
+        interface.check_params(),
+        interface.supported(),
         error(name, program.faults.len()),
     ];
+    let module =
+        tensorkiln_ir::kernel::Module { functions, data: tables(program, placement, embedded) };
+    let mut plan = ObjectPlan::of(module, baseline, request.machine.triple.clone());
+    for function in dispatch::support(&mut plan, &interface.isas) {
+        plan.module.functions.push(function);
+        plan.isas.push(baseline);
+    }
+    variants.into_iter().for_each(|variant| variant.add_to(&mut plan));
+    plan
+}
+
+/// The data that the exports read.
+fn tables(
+    program: &Program,
+    placement: &Placement,
+    embedded: Option<Vec<u8>>,
+) -> Vec<(String, Vec<u8>)> {
     let refusals = REFUSALS.iter().rev().map(|&(_, message)| message);
     let faults = program.faults.iter().map(String::as_str);
     let (mut messages, mut offsets) = (Vec::new(), Vec::new());
@@ -73,16 +106,17 @@ pub(super) fn add(program: &mut Program, name: &str, layout: &Layout, embedded: 
         offsets.extend((messages.len() as u64).to_le_bytes());
         messages.extend(message.replace('\0', "\\0").bytes().chain([0]));
     }
-    let blob_offsets = layout.blob_offsets.iter().flat_map(|&offset| (offset as u64).to_le_bytes());
+    let blob_offsets =
+        placement.blob_offsets.iter().flat_map(|&offset| (offset as u64).to_le_bytes());
     let data = [
-        (PROGRAM_HASH, layout.header.program_hash.to_le_bytes().to_vec()),
+        (PROGRAM_HASH, placement.header.program_hash.to_le_bytes().to_vec()),
         (BLOB_OFFSETS, blob_offsets.chain([0]).collect()),
         (MESSAGES, messages),
         (MESSAGE_OFFSETS, offsets),
+        (checksum::SECRET.0, checksum::SECRET.1.to_vec()),
     ];
     let data = data.into_iter().chain(embedded.map(|params| (EMBEDDED_PARAMS, params)));
-    program.module.data.extend(data.map(|(name, bytes)| (name.to_owned(), bytes)));
-    program.module.functions.extend(functions);
+    data.map(|(name, bytes)| (name.to_owned(), bytes)).collect()
 }
 
 fn data(b: &mut Builder, name: &str) -> Var {
@@ -102,15 +136,6 @@ fn check_sizes(b: &mut Builder, dims: Var, sizes: usize, status: Var) {
     }
 }
 
-/// Exports `inner`, whose argument at `dims` has `sizes` values to check.
-fn query<const N: usize>(name: &str, inner: &str, dims: usize, sizes: usize) -> Function {
-    let (mut b, arguments) = Builder::new(&format!("{name}_{inner}"), [Type::I64; N]);
-    let too_large = b.int(-1);
-    check_sizes(&mut b, arguments[dims], sizes, too_large);
-    let result = b.call(Callee::Local(inner.to_owned()), &arguments, Type::I64);
-    b.finish(Some(result))
-}
-
 fn status(b: &mut Builder, refusal: Refusal) -> Var {
     b.constant(Type::I32, -(refusal as i64) as u64)
 }
@@ -125,33 +150,111 @@ fn refuse_misaligned(b: &mut Builder, address: Var, refusal: Refusal) {
     refuse_if(b, (Ne, low, 0), refusal);
 }
 
-fn run(program: &Program, name: &str, layout: &Layout, embedded: bool) -> Function {
-    let (mut builder, [inputs, outputs, dims, mut params, mut bytes, arena, host]) =
-        Builder::new(&format!("{name}_run"), [Type::I64; 7]);
-    let (b, signature) = (&mut builder, &program.signature);
-    if embedded {
-        let (absent, own) = (b.compare_to(Eq, params, 0), data(b, EMBEDDED_PARAMS));
-        let length = b.int(layout.header.length as i64);
-        (params, bytes) = (b.select(absent, own, params), b.select(absent, length, bytes));
+impl Interface<'_> {
+    fn export<const N: usize>(&self, suffix: &str) -> (Builder, [Var; N]) {
+        Builder::new(&format!("{}_{suffix}", self.name), [Type::I64; N])
     }
-    let arrays = [
-        (inputs, signature.inputs.len()),
-        (outputs, signature.outputs.len()),
-        (dims, signature.sizes.len()),
-        (params, 1),
-    ];
-    for (array, _) in arrays.into_iter().filter(|&(_, count)| count > 0) {
-        refuse_if(b, (Eq, array, 0), Refusal::Null);
+
+    /// The most that any variant asks for, so that the answer holds on every processor.
+    fn memory_query(&self, query: &str) -> Function {
+        let (mut b, [dims]) = self.export(query);
+        let (too_large, mut most) = (b.int(-1), b.int(0));
+        check_sizes(&mut b, dims, self.program.signature.sizes.len(), too_large);
+        for variant in self.variants {
+            let bytes = b.call(Callee::Local(variant.symbol(query)), &[dims], Type::I64);
+            let is_too_large = b.compare_to(Lt, bytes, 0);
+            b.fail_if(is_too_large, too_large);
+            most = b.max(most, bytes);
+        }
+        b.finish(Some(most))
     }
-    check_params(b, params, bytes, &layout.header);
-    check_arena(b, arena, dims, signature.sizes.len());
-    let (blobs, host) = (blob_table(b, params, layout.blob_offsets.len()), whole_host(b, host));
-    let arguments = [inputs, outputs, dims, params, blobs, arena, host];
-    let status = b.call(Callee::Local(abi::ENTRY.to_owned()), &arguments, Type::I32);
-    builder.finish(Some(status))
+
+    /// A query of (output, dims, ..), which first checks so many `sizes`.
+    fn output_query<const N: usize>(&self, query: &str, sizes: usize) -> Function {
+        let (mut b, arguments) = self.export::<N>(query);
+        let too_large = b.int(-1);
+        check_sizes(&mut b, arguments[1], sizes, too_large);
+        let result = b.call(Callee::Local(self.variants[0].symbol(query)), &arguments, Type::I64);
+        b.finish(Some(result))
+    }
+
+    fn supported(&self) -> Function {
+        let (mut b, []) = self.export("supported");
+        let choice = dispatch::choice(&mut b, &self.isas);
+        let can_run = b.compare_to(Ne, choice, NO_VARIANT);
+        let [no, yes] = [0, 1].map(|answer| b.constant(Type::I32, answer));
+        let answer = b.select(can_run, yes, no);
+        b.finish(Some(answer))
+    }
+
+    /// The chosen variant's function called `name`.
+    fn chosen(&self, b: &mut Builder, choice: Var, name: &str) -> Callee {
+        if let [only] = self.variants {
+            return Callee::Local(only.symbol(name));
+        }
+        let mut address = b.int(0);
+        for (variant, number) in self.variants.iter().zip(1..) {
+            let own = b.pure(Inst::FunctionAddress(variant.symbol(name)), Type::I64);
+            let is_chosen = b.compare_to(Eq, choice, number);
+            address = b.select(is_chosen, own, address);
+        }
+        Callee::Indirect(address)
+    }
+
+    /// The caller's params or else the embedded ones, once their header is found to fit.
+    fn params(&self, b: &mut Builder, mut params: Var, mut bytes: Var) -> Var {
+        if self.is_embedded {
+            let (absent, own) = (b.compare_to(Eq, params, 0), data(b, EMBEDDED_PARAMS));
+            let length = b.int(self.placement.header.length as i64);
+            (params, bytes) = (b.select(absent, own, params), b.select(absent, length, bytes));
+        }
+        refuse_if(b, (Eq, params, 0), Refusal::Null);
+        check_header(b, params, bytes, &self.placement.header);
+        params
+    }
+
+    fn check_params(&self) -> Function {
+        let (mut builder, [params, bytes]) = self.export("check_params");
+        let (b, header_bytes) = (&mut builder, abi::PARAMS_HEADER_BYTES as i64);
+        let params = self.params(b, params, bytes);
+        let [length, wanted] = [Header::LENGTH_OFFSET, Header::CHECKSUM_OFFSET]
+            .map(|offset| b.load(Type::I64, Access::at(params, offset)));
+        let least = header_bytes + checksum::MIN_BYTES as i64;
+        refuse_if(b, (LtUnsigned, length, least), Refusal::ParamsDamaged);
+        let (start, bytes) = (b.plus(params, header_bytes), b.plus(length, -header_bytes));
+        let found = checksum::emit(b, start, bytes);
+        let (differs, damaged) = (b.compare(Ne, found, wanted), status(b, Refusal::ParamsDamaged));
+        let success = b.constant(Type::I32, 0);
+        let status = b.select(differs, damaged, success);
+        builder.finish(Some(status))
+    }
+
+    fn run(&self) -> Function {
+        let (mut builder, [inputs, outputs, dims, params, bytes, arena, host]) = self.export("run");
+        let (b, signature) = (&mut builder, &self.program.signature);
+        let choice = dispatch::choice(b, &self.isas);
+        refuse_if(b, (Eq, choice, NO_VARIANT), Refusal::Processor);
+        let arrays = [
+            (inputs, signature.inputs.len()),
+            (outputs, signature.outputs.len()),
+            (dims, signature.sizes.len()),
+        ];
+        for (array, _) in arrays.into_iter().filter(|&(_, count)| count > 0) {
+            refuse_if(b, (Eq, array, 0), Refusal::Null);
+        }
+        let (params, bad_size) = (self.params(b, params, bytes), status(b, Refusal::Dims));
+        check_sizes(b, dims, signature.sizes.len(), bad_size);
+        let arena_bytes = self.chosen(b, choice, abi::ARENA_BYTES);
+        let needed = b.call(arena_bytes, &[dims], Type::I64);
+        check_arena(b, arena, needed);
+        let blobs = blob_table(b, params, self.placement.blob_offsets.len());
+        let (host, entry) = (whole_host(b, host), self.chosen(b, choice, abi::ENTRY));
+        let status = b.call(entry, &[inputs, outputs, dims, params, blobs, arena, host], Type::I32);
+        builder.finish(Some(status))
+    }
 }
 
-fn check_params(b: &mut Builder, params: Var, bytes: Var, header: &Header) {
+fn check_header(b: &mut Builder, params: Var, bytes: Var, header: &Header) {
     refuse_misaligned(b, params, Refusal::ParamsAlignment);
     refuse_if(b, (LtUnsigned, bytes, abi::PARAMS_HEADER_BYTES as i64), Refusal::ParamsShort);
     for (offset, wanted, refusal) in [
@@ -169,10 +272,7 @@ fn check_params(b: &mut Builder, params: Var, bytes: Var, header: &Header) {
     refuse_if(b, (LtUnsigned, bytes, header.description_offset as i64), Refusal::ParamsShort);
 }
 
-fn check_arena(b: &mut Builder, arena: Var, dims: Var, sizes: usize) {
-    let bad_size = status(b, Refusal::Dims);
-    check_sizes(b, dims, sizes, bad_size);
-    let needed = b.call(Callee::Local(abi::ARENA_BYTES.to_owned()), &[dims], Type::I64);
+fn check_arena(b: &mut Builder, arena: Var, needed: Var) {
     refuse_if(b, (Lt, needed, 0), Refusal::Dims);
     let used = b.compare_to(Ne, needed, 0);
     b.when(used, |b| {
@@ -181,7 +281,7 @@ fn check_arena(b: &mut Builder, arena: Var, dims: Var, sizes: usize) {
     });
 }
 
-/// The addresses of the blobs, on the stack, since the object has no writable data.
+/// The addresses of the blobs, on the stack, since each call may bring other params.
 fn blob_table(b: &mut Builder, params: Var, count: usize) -> Var {
     let (table, offsets) = (b.slot(8 * count), data(b, BLOB_OFFSETS));
     let (start, end) = (b.int(0), b.int(8 * count as i64));

@@ -1,37 +1,37 @@
 //! Loads a built model into this process, without compiling anything.
 //!
 //! The object keeps the program's own functions as local symbols, and params describe the rest.
-//! Together they make an [`Executable`] like any other, but for the sequence, which is empty.
+//! Together they make an [`Executable`] like any other, but for the schedule, which it lacks.
+
+#![allow(unsafe_code)]
 
 use std::path::Path;
-use std::sync::Arc;
 
-use serde_json::Value;
-use tensorkiln_ir::graph::{HostCall, State};
-use tensorkiln_ir::program::{Blob, Signature};
-use tensorkiln_ir::{
-    Access, Bytes, DType, Dim, Error, Isa, Program, Result, Symbol, TensorType, ensure,
-};
+use target_lexicon::{OperatingSystem, Triple};
+use tensorkiln_ir::params::Header;
+use tensorkiln_ir::{Access, Bytes, Error, Isa, Result, bail, ensure};
 use tensorkiln_runtime::{
-    Buffer, Executable, LoadedObjects, Settings, host_supports, resolve_external,
+    Buffer, Executable, Settings, host_supports, load_objects, resolve_external,
 };
 
-use super::ParamsFile;
+use super::description::Description;
 use super::interface::{EMBEDDED_PARAMS, PROGRAM_HASH};
+use super::params::ParamsFile;
 
-/// Loads the ELF object at `path`, with its embedded params or else the `.params` file beside it.
+/// Loads the object at `path`, with its embedded params or else the `.params` file next to it.
+/// `access` is for the params file.
 ///
-/// The object's code gets run, so the files are trusted as a library would be. `access`
-/// is for the params file.
-pub fn load(path: &Path, access: Access, settings: Settings) -> Result<Executable> {
+/// # Safety
+/// The object's code gets run, so the files must be what a build wrote. Damage to params is caught.
+pub unsafe fn load(path: &Path, access: Access, settings: Settings) -> Result<Executable> {
     let in_object = |error: Error| error.at(path.display());
-    let code = LoadedObjects::load(&[&Bytes::load(path, Access::Read)?], &resolve_external)
-        .map_err(in_object)?;
-    let hash = code.contents(PROGRAM_HASH);
+    let object = Bytes::load(path, Access::Read)?;
+    let code = load_objects(&[&object], &resolve_external).map_err(in_object)?;
+    let hash = code.contents(PROGRAM_HASH).and_then(|bytes| bytes.first_chunk().copied());
     let hash = hash
         .ok_or_else(|| in_object(Error::new("it is stripped, or tensorkiln did not build it")))?;
     let (bytes, source) = match code.contents(EMBEDDED_PARAMS) {
-        Some(params) => (Bytes::from_owner(Buffer::copy_of(params)?), path.to_owned()),
+        Some(rest) => (Bytes::from_owner(Buffer::copy_of(embedded(rest))?), path.to_owned()),
         None => {
             (Bytes::load(&path.with_extension("params"), access)?, path.with_extension("params"))
         }
@@ -39,69 +39,50 @@ pub fn load(path: &Path, access: Access, settings: Settings) -> Result<Executabl
     let read = || {
         let params = ParamsFile::new(bytes)?;
         ensure!(
-            hash == params.header.program_hash.to_le_bytes(),
+            u64::from_le_bytes(hash) == params.header.program_hash,
             "it was made for another program"
         );
         // The description sizes every buffer, so it must be what the build wrote.
         params.verify()?;
-        program(&params).ok_or_else(|| Error::new("its description is incomplete"))
+        let ParamsFile { bytes, description, .. } = params;
+        let part = |offset: usize, length| {
+            let part = bytes.slice(offset..offset.saturating_add(length));
+            part.ok_or_else(|| Error::new("its description points outside it"))
+        };
+        let blobs = description.blobs.iter().map(|blob| part(blob.offset, blob.bytes));
+        let (records, blobs) = (part(0, description.records_end)?, blobs.collect::<Result<_>>()?);
+        Ok((description.metadata()?, records, blobs, description))
     };
-    let (program, blobs, isa) = read().map_err(|error| error.at(source.display()))?;
-    ensure!(host_supports(isa), "{}: it needs {isa}, which this processor lacks", path.display());
-    Executable::new(program, Box::new(code), blobs, settings).map_err(in_object)
+    let (metadata, records, blobs, description) =
+        read().map_err(|error: Error| error.at(source.display()))?;
+    let prefix = choose_variant(&description).map_err(in_object)?;
+    // SAFETY: the caller says that a build wrote the object, the hash ties these params to it, and
+    // the variant is one for this processor and this calling convention.
+    unsafe { Executable::new(metadata, (code, prefix), &records, blobs, settings) }
+        .map_err(in_object)
 }
 
-fn all<T>(values: &[Value], read: impl Fn(&Value) -> Option<T>) -> Option<Vec<T>> {
-    values.iter().map(read).collect()
+/// The params at the start of `bytes`. In COFF, the rest of their section follows.
+fn embedded(bytes: &[u8]) -> &[u8] {
+    let length = bytes.get(Header::LENGTH_OFFSET as usize..).and_then(<[u8]>::first_chunk);
+    length.and_then(|length| bytes.get(..u64::from_le_bytes(*length) as usize)).unwrap_or(bytes)
 }
 
-fn number(value: &Value) -> Option<usize> {
-    value.as_u64()?.try_into().ok()
-}
-
-fn port(value: &Value) -> Option<(String, TensorType)> {
-    let dtype = DType::ALL.into_iter().find(|dtype| value["dtype"] == dtype.name())?;
-    // An output's size is computed by the object. Here an expression is only a name to show.
-    let shape = all(value["shape"].as_array()?, |size| match size {
-        Value::Null => Some(Symbol::late("?", None).into()),
-        Value::String(name) => Some(Dim::named(name)),
-        _ => number(size).map(Dim::from),
-    });
-    Some((value["name"].as_str()?.to_owned(), TensorType { dtype, shape: shape? }))
-}
-
-fn program(params: &ParamsFile) -> Option<(Program, Vec<Bytes>, Isa)> {
-    let signature = Signature {
-        inputs: all(params.list("inputs"), port)?,
-        outputs: all(params.list("outputs"), port)?,
-        sizes: all(params.list("sizes"), |name| name.as_str().map(Symbol::new))?,
-        states: all(params.list("states"), |state| {
-            let (input, output) = (number(&state["input"])?, number(&state["output"])?);
-            Some(State { input, output, append_only: state["append_only"].as_bool()? })
-        })?,
-    };
-    let blobs = all(params.list("blobs"), |blob| {
-        let start = number(&blob["offset"])?;
-        params.bytes.slice(start..start.checked_add(number(&blob["bytes"])?)?)
-    })?;
-    let host_calls = all(params.list("env_funcs"), |call| {
-        let attributes =
-            all(call["attributes"].as_array()?, |byte| byte.as_u64()?.try_into().ok())?;
-        let name = call["name"].as_str()?.to_owned();
-        Some(Arc::new(HostCall { name, attributes, results: Vec::new(), pure: false }))
-    })?;
-    let program = Program {
-        signature,
-        params: params.bytes.get(..number(&params.description["records_end"])?)?.to_vec(),
-        blobs: blobs.iter().cloned().map(Blob::Original).collect(),
-        faults: all(params.list("faults"), |message| message.as_str().map(str::to_owned))?,
-        host_calls,
-        is_random: params.description["random"] == true,
-        ..Program::default()
-    };
-    Some((
-        program,
-        blobs,
-        Isa::ALL.into_iter().find(|isa| params.description["isa"] == isa.name())?,
-    ))
+/// The prefix of the best variant that can run here.
+fn choose_variant(description: &Description) -> Result<&str> {
+    let Description { target, isa, variants, .. } = description;
+    let is_windows =
+        target.parse().is_ok_and(|it: Triple| it.operating_system == OperatingSystem::Windows);
+    ensure!(
+        is_windows == cfg!(windows),
+        Unsupported,
+        "it is built for {target}, whose calling convention is not that of {}",
+        Triple::host()
+    );
+    let can_run = |isa: &str| Isa::named(isa).is_some_and(host_supports);
+    match variants.iter().find(|variant| can_run(&variant.isa)) {
+        Some(variant) => Ok(&variant.prefix),
+        None if variants.is_empty() && can_run(isa) => Ok(""),
+        None => bail!(Unsupported, "it needs {isa}, which this processor lacks"),
+    }
 }

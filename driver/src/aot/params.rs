@@ -1,107 +1,58 @@
 //! The params file: the header, the records, the blobs, and a description in JSON.
-//!
-//! The object's code never reads the description. It serves `inspect`, and loading in Rust.
 
 use std::fmt;
 use std::hash::BuildHasher;
 
-use rustc_hash::FxBuildHasher;
-use serde_json::{Value, json};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use tensorkiln_ir::abi::{ALIGNMENT, PARAMS_HEADER_BYTES};
 use tensorkiln_ir::params::{Header, VERSION};
-use tensorkiln_ir::{Bytes, Dim, Error, Program, Result, TensorType, ensure};
+use tensorkiln_ir::{Bytes, Error, Program, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Request;
+use super::checksum;
+use super::description::{BlobEntry, Description};
+use super::request::Request;
+use super::variants::Variant;
 
 /// What an object's code must know of its params.
-pub(super) struct Layout {
+pub(super) struct Placement {
     pub(super) header: Header,
     pub(super) blob_offsets: Vec<usize>,
 }
 
-fn program_hash(program: &Program, blob_ends: &[(usize, usize)]) -> u64 {
-    FxBuildHasher.hash_one((&program.module, program.params.len(), blob_ends))
-}
-
-/// Fills in the header of params that stay in this process.
-pub(crate) fn write_header(program: &mut Program) {
-    let (length, program_hash) = (program.params.len() as u64, program_hash(program, &[]));
-    Header { length, program_hash, ..Header::default() }.write(&mut program.params);
-}
-
-pub(super) fn assemble(program: &Program, blobs: &[Bytes], request: &Request) -> (Vec<u8>, Layout) {
-    let (mut file, mut places) = (program.params.clone(), Vec::<(usize, usize)>::new());
-    for (position, blob) in blobs.iter().enumerate() {
-        let same =
-            blobs[..position].iter().position(|earlier| earlier.identity() == blob.identity());
-        places.push(
-            same.map_or((file.len().next_multiple_of(ALIGNMENT), blob.len()), |same| places[same]),
-        );
-        if same.is_none() {
-            file.resize(places[position].0, 0);
+pub(super) fn assemble(
+    request: &Request,
+    (program, variants): (&Program, &[Variant]),
+    blobs: &[Bytes],
+) -> Result<(Vec<u8>, Placement)> {
+    let (mut file, mut written) = (program.params.clone(), FxHashMap::default());
+    let places = Vec::from_iter(blobs.iter().map(|blob| {
+        *written.entry(blob.identity()).or_insert_with(|| {
+            let offset = file.len().next_multiple_of(ALIGNMENT);
+            file.resize(offset, 0);
             file.extend_from_slice(blob);
             blob.release_pages();
-        }
-    }
+            BlobEntry { offset, bytes: blob.len() }
+        })
+    }));
     file.resize(file.len().next_multiple_of(ALIGNMENT), 0);
     let description_offset = file.len() as u64;
-    file.extend(describe(program, &places, request).to_string().bytes());
-    let header = Header {
-        length: file.len() as u64,
-        program_hash: program_hash(program, &places),
-        checksum: xxh3_64(&file[PARAMS_HEADER_BYTES..]),
-        description_offset,
-    };
+    let program_hash = FxBuildHasher.hash_one((variants, program.params.len(), &places));
+    let blob_offsets = places.iter().map(|place| place.offset).collect();
+    let description = Description::new(request, program, variants, places);
+    serde_json::to_writer(&mut file, &description).map_err(Error::new)?;
+    file.resize(file.len().max(PARAMS_HEADER_BYTES + checksum::MIN_BYTES), b' ');
+    let (length, checksum) = (file.len() as u64, xxh3_64(&file[PARAMS_HEADER_BYTES..]));
+    let header = Header { length, program_hash, checksum, description_offset };
     header.write(&mut file);
-    (file, Layout { header, blob_offsets: places.iter().map(|&(offset, _)| offset).collect() })
-}
-
-fn describe(program: &Program, blobs: &[(usize, usize)], request: &Request) -> Value {
-    let signature = &program.signature;
-    let size = |dim: &Dim| match (dim.as_const(), dim.as_symbol()) {
-        _ if dim.is_late() => Value::Null,
-        (Some(size), _) => json!(size),
-        (_, Some(symbol)) => json!(symbol.name()),
-        _ => json!(dim.to_string()),
-    };
-    let ports = |ports: &[(String, TensorType)]| -> Value {
-        let port = |(name, ty): &(String, TensorType)| json!({"name": name, "dtype": ty.dtype.name(), "shape": Value::from_iter(ty.shape.iter().map(size))});
-        ports.iter().map(port).collect()
-    };
-    let states = signature.states.iter();
-    let states =
-        states.map(|s| json!({"input": s.input, "output": s.output, "append_only": s.append_only}));
-    let calls = program.calls().into_iter();
-    let calls = calls.map(
-        |call| json!({"function": call.func_name, "param_start_offset": call.param_start_offset}),
-    );
-    let env_funcs = program
-        .host_calls
-        .iter()
-        .map(|call| json!({"name": call.name, "attributes": call.attributes}));
-    json!({
-        "name": request.name,
-        "target": request.machine.triple.to_string(),
-        "isa": request.machine.cpu.isa.name(),
-        "inputs": ports(&signature.inputs),
-        "outputs": ports(&signature.outputs),
-        "sizes": Value::from_iter(signature.sizes.iter().map(|size| size.name())),
-        "states": Value::from_iter(states),
-        "calls": Value::from_iter(calls),
-        "records_end": program.params.len(),
-        "blobs": Value::from_iter(blobs.iter().map(|(offset, bytes)| json!({"offset": offset, "bytes": bytes}))),
-        "env_funcs": Value::from_iter(env_funcs),
-        "faults": program.faults,
-        "random": program.is_random,
-    })
+    Ok((file, Placement { header, blob_offsets }))
 }
 
 /// A params file whose header and description have been read. It prints as a summary.
 pub struct ParamsFile {
     pub(super) bytes: Bytes,
     pub(super) header: Header,
-    pub(super) description: Value,
+    pub(super) description: Description,
 }
 
 impl ParamsFile {
@@ -120,35 +71,35 @@ impl ParamsFile {
         ensure!(found == wanted, "it is damaged: its checksum is {found:016x}, not {wanted:016x}");
         Ok(())
     }
-
-    pub(super) fn list(&self, key: &str) -> &[Value] {
-        self.description[key].as_array().map_or(&[], Vec::as_slice)
-    }
 }
 
 impl fmt::Display for ParamsFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = |value: &Value| value.as_str().unwrap_or_default().escape_debug().to_string();
-        let [name, target, isa] = ["name", "target", "isa"].map(|key| text(&self.description[key]));
+        let Description { name, target, isa, variants, inputs, outputs, calls, blobs, .. } =
+            &self.description;
+        let isas = Vec::from_iter(variants.iter().map(|variant| &*variant.isa)).join(", ");
+        let isas = if isas.is_empty() { isa } else { &isas };
+        let [name, target, isas] = [name, target, isas].map(|text| text.escape_debug());
         let Header { length, program_hash, checksum, .. } = self.header;
-        writeln!(f, "params of {name}, for {target} with {isa}")?;
+        writeln!(f, "params of {name}, for {target} with {isas}")?;
         writeln!(f, "format version {VERSION}, {length} bytes")?;
         writeln!(f, "program hash {program_hash:016x}, checksum {checksum:016x}")?;
-        for (kind, key) in [("input", "inputs"), ("output", "outputs")] {
-            for port in self.list(key) {
-                writeln!(f, "{kind} {}: {}{}", port["name"], text(&port["dtype"]), port["shape"])?;
+        for (kind, ports) in [("input", inputs), ("output", outputs)] {
+            for port in ports {
+                let shape = serde_json::to_string(&port.shape).map_err(|_| fmt::Error)?;
+                writeln!(f, "{kind} {:?}: {}{shape}", port.name, port.dtype.escape_debug())?;
             }
         }
-        for call in self.list("calls") {
+        for call in calls {
             writeln!(
                 f,
                 "record at {} for {}",
-                call["param_start_offset"],
-                text(&call["function"])
+                call.param_start_offset,
+                call.function.escape_debug()
             )?;
         }
-        self.list("blobs").iter().try_for_each(|blob| {
-            writeln!(f, "blob at {} of {} bytes", blob["offset"], blob["bytes"])
-        })
+        blobs
+            .iter()
+            .try_for_each(|blob| writeln!(f, "blob at {} of {} bytes", blob.offset, blob.bytes))
     }
 }

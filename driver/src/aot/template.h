@@ -22,13 +22,13 @@ enum tk_dtype {
 };
 #endif
 
-#ifndef TK_HOST_DEFINED
-#define TK_HOST_DEFINED
-
 /* Why a call did not start. A positive status is a fault of the model itself. */
 @refusals@
 
-/* A tensor that is lent to an EnvFunc. */
+#ifndef TK_HOST_DEFINED
+#define TK_HOST_DEFINED
+
+/* A tensor that an EnvFunc reads or fills. */
 typedef struct tk_view {
   void *data;
   int64_t dtype; /* a tk_dtype */
@@ -51,8 +51,8 @@ typedef struct tk_call {
 /* Runs begin..end of a job. Tasks that run at the same time need different workers. */
 typedef void (*tk_task)(void *job, int64_t worker, int64_t begin, int64_t end);
 
-/* What a program lends to a call. Start from zeros and set size: all else is optional.
- * Every callback is made on the calling thread. */
+/* The threads, memory and callbacks that a call may use. Start from zeros and set size: all
+ * else is optional. Every callback is made on the calling thread. */
 typedef struct tk_host {
   size_t size;     /* sizeof(tk_host) */
   void *context;   /* passed to each callback */
@@ -81,8 +81,12 @@ typedef struct tk_host {
 #define @NAME@_DIM_COUNT @dims@
 #define @NAME@_PARAMS_BYTES @params_bytes@
 
-/* Whether this processor can run the other functions. Ask once; they do not. */
+/* Whether this processor can run the model. If not, @name@_run gives TK_ERROR_PROCESSOR. */
 int @name@_supported(void);
+
+/* Reads all of params, and returns 0 if they are this model's and match their checksum. Call it
+ * once after loading them: @name@_run checks only their header. The arguments are as there. */
+int32_t @name@_check_params(const void *params, size_t params_bytes);
 
 /* The next three give SIZE_MAX if a size is negative or too large. */
 

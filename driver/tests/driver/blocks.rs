@@ -55,7 +55,7 @@ fn every_way(graph: &Graph) -> Vec<(String, Executable)> {
     let (host, settings) =
         (host_cpu(None).unwrap(), Settings { fenced: true, ..Settings::default() });
     let own = backends().into_iter().map(|backend| match backend {
-        Backend::Cranelift128 => (backend, Target::narrow(host)),
+        Backend::Cranelift128 => (backend, Target::at_128_bits(host)),
         _ => (backend, Target::full(host)),
     });
     let others =
@@ -66,7 +66,8 @@ fn every_way(graph: &Graph) -> Vec<(String, Executable)> {
         let program = tensorkiln_compiler::compile(graph, &target, &fenced).unwrap();
         program.verify().unwrap();
         let options = Options { backend, settings, ..Options::default() };
-        (format!("{backend:?} {target:?}"), load(program, &options).unwrap())
+        // SAFETY: the compiler made it.
+        (format!("{backend:?} {target:?}"), unsafe { load(program, &options) }.unwrap())
     };
     own.chain(others.map(|target| (Backend::Cranelift, target))).map(build).collect()
 }

@@ -152,7 +152,7 @@ fn a_profile_times_each_call_and_counts_its_tasks() {
     for threads in [1, 4] {
         let options = Options { profile: true, ..options(Backend::Cranelift, threads) };
         let (compiled, inputs) = (compile(&dense(0), &options).unwrap(), dense_inputs(500));
-        let mut times = vec![Timing::default(); compiled.program().calls().len()];
+        let mut times = vec![Timing::default(); compiled.metadata().calls().len()];
         let options = CallOptions { times: Some(&mut times), ..CallOptions::default() };
         compiled.prepare(inputs.iter().map(Input::from)).unwrap().run(options).unwrap();
         assert!(times.len() >= 2 && times.iter().all(|it| !it.time.is_zero()), "{times:?}");

@@ -89,6 +89,11 @@ static void test_dense(void) {
   CHECK(dense_run(inputs, outputs, negative, params, bytes, arena, NULL) == TK_ERROR_DIMS);
   CHECK(dense_run(inputs, outputs, huge, params, bytes, arena, NULL) != 0);
   CHECK(dense_arena_bytes(negative) == SIZE_MAX && dense_output_bytes(0, huge) == SIZE_MAX);
+  CHECK(dense_check_params(params, bytes) == 0 && hosted_check_params(NULL, 0) == 0);
+  CHECK(dense_check_params(params, bytes - 1) == TK_ERROR_PARAMS_SHORT);
+  params[bytes / 2] ^= 1;
+  CHECK(dense_check_params(params, bytes) == TK_ERROR_PARAMS_DAMAGED);
+  params[bytes / 2] ^= 1;
   ids[3] = 10;
   status = dense_run(inputs, outputs, dims, params, bytes, arena, NULL);
   CHECK(status > 0 && strstr(dense_error(status), "Gather \"lookup\""));

@@ -22,14 +22,11 @@ fn assembly(backend: Backend, isa: Isa, ty: &str, operation: &str) -> String {
     );
     let module: Module = text.parse().unwrap();
     let triple = format!("{}-unknown-linux-gnu", if isa.is_arm() { "aarch64" } else { "x86_64" });
-    let triple = triple.parse().unwrap();
+    let plan = tensorkiln_ir::ObjectPlan::of(module, isa, triple.parse().unwrap());
     match backend {
-        Cranelift | Cranelift128 => {
-            tensorkiln_codegen_cranelift::Unit::for_object(&module, isa, &triple)
-                .and_then(|unit| unit.narrow(backend == Cranelift128).assembly())
-        }
-        _ => tensorkiln_codegen_llvm::Unit::for_object(&module, isa, &triple)
-            .and_then(|unit| unit.assembly()),
+        Cranelift | Cranelift128 => tensorkiln_codegen_cranelift::Unit::for_object(&plan)
+            .and_then(|unit| unit.at_128_bits(backend == Cranelift128).assembly()),
+        _ => tensorkiln_codegen_llvm::Unit::for_object(&plan).and_then(|unit| unit.assembly()),
     }
     .unwrap()
 }
@@ -116,7 +113,9 @@ fn the_inner_loops_of_tiles_neither_spill_nor_move() {
                 }
                 seen.push((isa, tile.name.clone()));
                 let module = Module { functions: vec![tile], data: Vec::new() };
-                let unit = tensorkiln_codegen_cranelift::Unit::for_object(&module, isa, &triple);
+                let plan =
+                    tensorkiln_ir::ObjectPlan::of(module.clone(), isa, Clone::clone(&triple));
+                let unit = tensorkiln_codegen_cranelift::Unit::for_object(&plan);
                 let listing = unit.unwrap().assembly().unwrap();
                 let loops = inner_loops(&listing);
                 assert!(loops.len() >= 6, "{listing}");

@@ -16,8 +16,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use tensorkiln_driver::Backend;
 use tensorkiln_driver::runtime::{Buffer, host_supports};
-use tensorkiln_driver::{Backend, generate};
 use tensorkiln_ir::Isa;
 use tensorkiln_ir::kernel::{Interpreter, Module};
 
@@ -103,7 +103,7 @@ fn interpret(module: &Module, id: usize, case: &Case) -> Outcome {
 fn run_here(module: &Module, cases: &[Case], isa: Isa, backend: Backend) -> Vec<Outcome> {
     type Test = unsafe extern "C" fn(*mut u8, *const u8, *const u8, *const u8, usize) -> i32;
     let allocate = if fences() { Buffer::fenced } else { Buffer::zeroed };
-    let code = generate(module, isa, backend).unwrap();
+    let code = backend.load(module, isa).unwrap();
     let outcomes = cases.iter().enumerate().map(|(id, case)| {
         let mut out = allocate(case.inputs[0].len()).unwrap();
         out.fill(0xff);
@@ -124,7 +124,8 @@ fn run_here(module: &Module, cases: &[Case], isa: Isa, backend: Backend) -> Vec<
 
 fn object(module: &Module, isa: Isa, backend: Backend) -> Vec<u8> {
     let triple = format!("{}-unknown-linux-gnu", if isa.is_arm() { "aarch64" } else { "x86_64" });
-    tensorkiln_driver::aot::object(module, isa, &triple.parse().unwrap(), backend, &[], &|_| true)
+    backend
+        .object(&tensorkiln_ir::ObjectPlan::of(module.clone(), isa, triple.parse().unwrap()))
         .unwrap()
 }
 

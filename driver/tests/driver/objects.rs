@@ -137,7 +137,7 @@ fn supported_tells_processors_apart() {
 }
 
 #[test]
-fn objects_are_reproducible_read_only_and_keep_to_their_prefix() {
+fn objects_are_reproducible_write_one_word_and_keep_to_their_prefix() {
     for backend in backends() {
         for (target, cpu) in [
             ("x86_64-unknown-linux-gnu", "znver4"),
@@ -156,7 +156,7 @@ fn objects_are_reproducible_read_only_and_keep_to_their_prefix() {
             let file = object::File::parse(&*first.object).unwrap();
             assert_eq!(file.format() == object::BinaryFormat::MachO, machine.is_apple());
             let written = |section: object::Section| {
-                section.size() > 0
+                section.size() > 4
                     && matches!(section.kind(), SectionKind::Data | SectionKind::UninitializedData)
             };
             assert!(!file.sections().any(written));
@@ -167,7 +167,7 @@ fn objects_are_reproducible_read_only_and_keep_to_their_prefix() {
             let name =
                 |symbol: &object::Symbol| symbol.name().unwrap().trim_start_matches('_').to_owned();
             assert!(
-                exports.len() == 7 && exports.iter().map(name).all(|name| name.starts_with("net_"))
+                exports.len() == 8 && exports.iter().map(name).all(|name| name.starts_with("net_"))
             );
             let allowed = ["memcpy", "memset", "getauxval", "sysctlbyname"];
             assert!(imports.iter().map(name).all(|name| allowed.contains(&&*name)), "{imports:?}");
@@ -179,7 +179,14 @@ fn objects_are_reproducible_read_only_and_keep_to_their_prefix() {
 fn a_built_model_loads_without_compiling() {
     let (folder, inputs) = (tempfile::tempdir().unwrap(), dense_inputs(5));
     let load = || {
-        aot::load(&folder.path().join("net.o"), tensorkiln_ir::Access::Read, Settings::default())
+        // SAFETY: the object is this test's own.
+        unsafe {
+            aot::load(
+                &folder.path().join("net.o"),
+                tensorkiln_ir::Access::Read,
+                Settings::default(),
+            )
+        }
     };
     for (backend, embed) in
         backends().into_iter().flat_map(|backend| [(backend, true), (backend, false)])
@@ -227,7 +234,7 @@ fn bad_requests_are_refused_and_leave_earlier_files() {
         refusal(Some("riscv64gc-unknown-linux-gnu"), None)
             .contains("targets are x86_64 and aarch64")
     );
-    assert!(refusal(Some("x86_64-pc-windows-msvc"), None).contains("ELF or Mach-O"));
+    assert!(refusal(Some("aarch64-pc-windows-msvc"), None).contains("x86_64 Windows"));
     assert!(refusal(Some("toaster"), None).contains("is not a target"));
     assert!(refusal(Some("x86_64-apple-darwin"), Some("pentium")).contains("haswell"));
     assert!(

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use tensorkiln_ir::{Access, Bytes, Error, FileVersion, Result, bail, ensure};
 
 use super::proto;
-use crate::tensors::failed_download;
+use crate::download::failed_download;
 
 /// The files that a model's tensors may name.
 pub struct ExternalFiles {

@@ -7,7 +7,7 @@ use tensorkiln_ir::{Access, Array, Bytes, DType, Dim, Error, Result, bail};
 
 use super::external::ExternalFiles;
 use super::{proto, tensor};
-use crate::tensors::failed_download;
+use crate::download::failed_download;
 
 /// An ONNX file, decoded but not yet imported. Opening one reads no external data.
 pub struct Model {

@@ -68,7 +68,7 @@ impl Header {
 /// The array in `bytes`, row-major and little-endian however it was stored.
 pub fn read(bytes: &Bytes) -> Result<Array> {
     let Some(rest) = bytes.strip_prefix(MAGIC) else {
-        bail!("{}", super::failed_download(bytes).unwrap_or("this is not an npy file"));
+        bail!("{}", crate::download::failed_download(bytes).unwrap_or("this is not an npy file"));
     };
     let (start, length) = match *rest {
         [1, _, a, b, ..] => (MAGIC.len() + 4, usize::from(u16::from_le_bytes([a, b]))),
@@ -98,7 +98,7 @@ pub fn read(bytes: &Bytes) -> Result<Array> {
 pub fn read_archive(bytes: &Bytes) -> Result<Vec<Entry>> {
     let mut archive = zip::ZipArchive::new(Cursor::new(&bytes[..])).map_err(|cause| {
         let unreadable = format!("this is not an npz file, or it is truncated: {cause}");
-        Error::new(super::failed_download(bytes).unwrap_or(&unreadable))
+        Error::new(crate::download::failed_download(bytes).unwrap_or(&unreadable))
     })?;
     let (count, mut names) = (archive.len(), HashSet::new());
     let member = |position| {

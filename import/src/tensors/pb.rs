@@ -9,7 +9,7 @@ use crate::onnx::{proto, tensor};
 
 /// The tensor in `bytes`, and its name.
 pub fn read(bytes: &Bytes) -> Result<(String, Array)> {
-    if let Some(cause) = super::failed_download(bytes) {
+    if let Some(cause) = crate::download::failed_download(bytes) {
         bail!("{cause}");
     }
     let stored: proto::Tensor = proto::decode(bytes, "an ONNX tensor")?;

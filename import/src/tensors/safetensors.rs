@@ -18,7 +18,7 @@ const DTYPES: [Dtype; 13] = {
 /// The tensors in `bytes`, in the order of their data.
 pub fn read(bytes: &Bytes) -> Result<Vec<Entry>> {
     let (header_bytes, table) = SafeTensors::read_metadata(bytes).map_err(|cause| {
-        match (super::failed_download(bytes), cause) {
+        match (crate::download::failed_download(bytes), cause) {
             (Some(what), _) => Error::new(what),
             (_, SafeTensorError::MetadataIncompleteBuffer) => {
                 Error::new("the file is not as long as its header says: it may be truncated")

@@ -183,27 +183,36 @@ pub struct Program {
 impl Program {
     /// Every action, nested ones included, in the order in which they are written.
     pub fn actions(&self) -> Vec<&Action> {
-        fn collect<'a>(actions: &'a [Action], all: &mut Vec<&'a Action>) {
-            for action in actions {
-                all.push(action);
-                match action {
-                    Action::If { arms, .. } => arms.iter().for_each(|arm| collect(arm, all)),
-                    Action::While { body, .. } => collect(body, all),
-                    _ => {}
-                }
-            }
-        }
-        let mut all = Vec::new();
-        collect(&self.sequence, &mut all);
-        all
+        flatten(&self.sequence)
     }
 
     /// Every call of a kernel, in the order of [`Program::actions`].
     pub fn calls(&self) -> Vec<&Call> {
-        let calls = self.actions().into_iter().filter_map(|action| match action {
-            Action::CallFunction(call) | Action::TransposeTensor(call) => Some(call),
-            _ => None,
-        });
-        calls.collect()
+        calls(&self.sequence)
     }
+}
+
+fn flatten(sequence: &[Action]) -> Vec<&Action> {
+    fn collect<'a>(actions: &'a [Action], all: &mut Vec<&'a Action>) {
+        for action in actions {
+            all.push(action);
+            match action {
+                Action::If { arms, .. } => arms.iter().for_each(|arm| collect(arm, all)),
+                Action::While { body, .. } => collect(body, all),
+                _ => {}
+            }
+        }
+    }
+    let mut all = Vec::new();
+    collect(sequence, &mut all);
+    all
+}
+
+/// Every call of a kernel in `sequence`, nested ones included.
+pub fn calls(sequence: &[Action]) -> Vec<&Call> {
+    let calls = flatten(sequence).into_iter().filter_map(|action| match action {
+        Action::CallFunction(call) | Action::TransposeTensor(call) => Some(call),
+        _ => None,
+    });
+    calls.collect()
 }

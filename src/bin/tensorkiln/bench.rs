@@ -105,7 +105,7 @@ impl Bench {
 
         let median = with_progress("timing", || self.time_calls(&function, &views, results))?;
         let (kernels, arena_bytes) = (
-            internal::executable(&function)?.program().calls().len(),
+            internal::executable(&function)?.metadata().calls().len(),
             function.arena_bytes(&arguments)?,
         );
         let rows = match self.profile {
@@ -156,7 +156,7 @@ impl Bench {
     }
 
     fn profile(&self, function: &CompiledFunction, inputs: &[TensorView]) -> Result<Vec<Row>> {
-        let program = internal::executable(function)?.program();
+        let program = internal::executable(function)?.metadata();
         let (calls, start) = (program.calls(), Instant::now());
         let mut samples = vec![Vec::new(); calls.len()];
         for round in 0.. {

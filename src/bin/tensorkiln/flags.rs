@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
+use etcetera::base_strategy::{BaseStrategy, choose_native_strategy};
 use tensorkiln::{Backend, Options, Result};
 use tensorkiln_driver::Cache;
 use tensorkiln_ir::{Access, Isa, bail, ensure};
@@ -72,7 +73,7 @@ impl Flags {
             }
         }
         let is_used = self.backend == BackendName::Llvm && !self.no_cache;
-        if let Some(cause) = Cache::of_user().filter(|_| is_used).and_then(|it| it.refusal()) {
+        if let Some(cause) = user_cache().filter(|_| is_used).and_then(|it| it.refusal()) {
             tell(format_args!("note: the code cache is not used: {cause}"));
         }
         Ok(())
@@ -98,11 +99,18 @@ impl Flags {
         if let Some(isa) = &self.max_isa {
             options = options.max_isa(isa);
         }
-        match Cache::of_user().filter(|_| !self.no_cache) {
+        match user_cache().filter(|_| !self.no_cache) {
             Some(cache) => options.cache(cache.directory, cache.max_bytes),
             None => options,
         }
     }
+}
+
+/// The cache in `$TENSORKILN_CACHE_DIR`, or else in the user's folder for caches, if there is one.
+fn user_cache() -> Option<Cache> {
+    let named = std::env::var_os("TENSORKILN_CACHE_DIR").filter(|path| !path.is_empty());
+    let usual = || Some(choose_native_strategy().ok()?.cache_dir().join("tensorkiln"));
+    named.map(PathBuf::from).or_else(usual).map(Cache::at)
 }
 
 fn named_size(text: &str) -> Result<(String, usize), String> {

@@ -85,8 +85,8 @@ pub fn stage(nodes: &ir::Graph, emit: Emit, flags: &Flags) -> Result<String> {
         Emit::Fused => return Ok(driver::explain(nodes, &options)?.1),
         Emit::Kernels => Listing::Kernels,
         Emit::Sequence => Listing::Sequence,
-        Emit::Clif => Listing::Clif,
-        Emit::Llvm => Listing::Llvm,
+        Emit::Clif => Listing::BackendIr("clif"),
+        Emit::Llvm => Listing::BackendIr("llvm"),
         Emit::Asm => Listing::Assembly,
     };
     Ok(driver::listing(nodes, &options, listing)?)

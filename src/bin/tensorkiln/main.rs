@@ -11,6 +11,7 @@ mod hub;
 mod input_files;
 mod inputs;
 mod inspect;
+mod log;
 mod model;
 mod run;
 mod sampling;
@@ -58,6 +59,7 @@ fn version() -> String {
 }
 
 fn execute(Cli { command, flags }: Cli) -> Result<()> {
+    log::start()?;
     flags.check()?;
     match command {
         Command::Run(run) => run.execute(&flags),

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use tensorkiln_import::decoder::gguf::{self, Gguf};
-use tensorkiln_import::tensors::{extension, failed_download, safetensors};
+use tensorkiln_import::download::failed_download;
+use tensorkiln_import::tensors::{extension, safetensors};
 use tensorkiln_ir::{Bytes, bail, ensure};
 
 use crate::{Error, Result};

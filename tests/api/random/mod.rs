@@ -78,15 +78,17 @@ fn target(dice: &mut Dice, options: &Options) -> Target {
         return own;
     }
     let cpu = Cpu { clustered: dice.one_in(2), ..Cpu::typical(dice.pick(&Isa::ALL)) };
-    if dice.one_in(2) { Target::full(cpu) } else { Target::narrow(cpu) }
+    if dice.one_in(2) { Target::full(cpu) } else { Target::at_128_bits(cpu) }
 }
 
+#[allow(unsafe_code)]
 fn compile(Case { graph, options, target, .. }: &Case) -> Result<Executable> {
     let (strict, fenced) = (options.strict, options.settings.fenced);
     let choices = tensorkiln_compiler::Options { strict, fenced, ..Default::default() };
     let program = tensorkiln_compiler::compile(graph, target, &choices)?;
     program.verify()?;
-    load(program, options)
+    // SAFETY: the compiler made it.
+    unsafe { load(program, options) }
 }
 
 fn case(setup: u64, steps: &[u64]) -> Case {

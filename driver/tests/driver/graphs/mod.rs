@@ -139,9 +139,10 @@ pub fn check_for_other_processors(body: impl Fn(&mut Case) -> Result<Vec<Value>>
     let (graph, inputs) = build(false, &body);
     let want = interpret(&graph, &inputs).unwrap();
     let [wide, arm] = [Isa::Avx512Vnni, Isa::NeonDot].map(Cpu::typical);
-    for target in [Target::full(wide), Target::narrow(wide), Target::full(arm)] {
+    for target in [Target::full(wide), Target::at_128_bits(wide), Target::full(arm)] {
         let program = tensorkiln_compiler::compile(&graph, &target, &Default::default()).unwrap();
-        let got = load(program, &Options::default()).unwrap().call(&inputs).unwrap();
+        // SAFETY: the compiler made it.
+        let got = unsafe { load(program, &Options::default()) }.unwrap().call(&inputs).unwrap();
         assert_close(&got, &want, &format!("{target:?}\n{graph}"));
     }
 }

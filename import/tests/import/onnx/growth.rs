@@ -8,8 +8,7 @@ use super::*;
 
 /// The bytes of the largest buffer or constant, as far as they follow from `n`.
 fn largest_bytes(graph: &Graph, n: i64) -> i64 {
-    let compiled = tensorkiln_driver::compile(graph, &Default::default()).unwrap();
-    let program = compiled.program();
+    let program = tensorkiln_driver::lower(graph, &Default::default()).unwrap();
     let blobs = program.blobs.iter().filter_map(|blob| match blob {
         tensorkiln_ir::program::Blob::Recipe { graph, .. } => {
             Some(graph[graph.outputs[0].value].ty.bytes())

@@ -108,8 +108,8 @@ fn a_pass_copies_no_buffer_that_grows() {
         });
         each.sum()
     }
-    let compiled = tensorkiln_driver::compile(&load(18, POSITIVES), &Default::default()).unwrap();
-    assert_eq!(copies(&compiled.program().sequence, false), 0);
+    let program = tensorkiln_driver::lower(&load(18, POSITIVES), &Default::default()).unwrap();
+    assert_eq!(copies(&program.sequence, false), 0);
 }
 
 #[test]
