@@ -40,6 +40,9 @@ macro_rules! dtypes {
         }
 
         impl DType {
+            /// Every element type. Later releases add new ones only at the end.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
             #[inline]
             pub(crate) const fn to_ir(self) -> ir::DType {
                 match self {
@@ -79,6 +82,11 @@ impl DType {
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
         self.to_ir().is_float()
+    }
+
+    /// Whether this is an integer type with negative values.
+    pub const fn is_signed_integer(self) -> bool {
+        matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)
     }
 }
 

@@ -1,5 +1,4 @@
-//! What this project's own command line and C library need beyond the public API. It may change
-//! in any release.
+//! What this project's own command line needs beyond the public API. It may change in any release.
 
 use std::path::PathBuf;
 
@@ -76,7 +75,7 @@ pub fn sparing(mut build: Build, sources: Vec<PathBuf>) -> Build {
 #[cfg(feature = "language")]
 pub fn with_access(
     mut options: crate::language::LanguageOptions,
-    access: ir::Access,
+    access: ir::FileAccess,
 ) -> crate::language::LanguageOptions {
     options.access = access;
     options

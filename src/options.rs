@@ -38,6 +38,16 @@ impl Backend {
         self.to_driver().check_available().is_ok()
     }
 
+    /// The name that the command line and the C library use, which [`str::parse`] reads back.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cranelift => "cranelift",
+            Self::Cranelift128 => "cranelift-128",
+            Self::Llvm => "llvm",
+            Self::Tiered => "tiered",
+        }
+    }
+
     fn to_driver(self) -> driver::Backend {
         match self {
             Self::Cranelift => driver::Backend::Cranelift,
@@ -45,6 +55,20 @@ impl Backend {
             Self::Llvm => driver::Backend::Llvm,
             Self::Tiered => driver::Backend::Tiered,
         }
+    }
+}
+
+impl std::str::FromStr for Backend {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let all = [Self::Cranelift, Self::Cranelift128, Self::Llvm, Self::Tiered];
+        all.into_iter().find(|backend| backend.name() == name).ok_or_else(|| {
+            Error::new(format!(
+                "{name:?} is not a back end; there are {}",
+                all.map(Self::name).join(", ")
+            ))
+        })
     }
 }
 

@@ -27,6 +27,25 @@ const char *tk_version(void);
 
 typedef struct tk_error tk_error;
 
+/* What went wrong. Later releases may add kinds, so treat an unknown one as TK_ERROR_KIND_INVALID. */
+enum tk_error_kind {
+  TK_ERROR_KIND_NONE,               /* success */
+  TK_ERROR_KIND_INVALID,            /* a malformed model, file, option or argument */
+  TK_ERROR_KIND_UNSUPPORTED,        /* valid, but not for this release, build or processor */
+  TK_ERROR_KIND_NEEDS_VALUE,        /* an input decides a rank or an axis */
+  TK_ERROR_KIND_NOT_FOUND,          /* a file does not exist */
+  TK_ERROR_KIND_IO,                 /* any other failure to read or write */
+  TK_ERROR_KIND_ARGUMENT_MISMATCH,  /* a call's inputs or buffers do not fit the function */
+  TK_ERROR_KIND_INDEX_OUT_OF_RANGE, /* during a call */
+  TK_ERROR_KIND_CHECK_FAILED,       /* during a call, a size or a value failed the model's check */
+  TK_ERROR_KIND_ENV_FUNC,           /* an EnvFunc failed */
+  TK_ERROR_KIND_CANCELLED,
+  TK_ERROR_KIND_OUT_OF_MEMORY,      /* or a call needs more than max_arena_bytes */
+  TK_ERROR_KIND_INTERNAL            /* a bug in tensorkiln */
+};
+
+/* A tk_error_kind. */
+int32_t tk_error_get_kind(const tk_error *error);
 /* For a callback to return. */
 tk_error *tk_error_new(const char *message);
 /* "success" for NULL. */
@@ -76,7 +95,8 @@ struct DLManagedTensorVersioned;
 
 /* Consumes a tensor on the CPU, even on failure. It is copied only if it is not dense and row-major. */
 tk_error *tk_tensor_from_dlpack(struct DLManagedTensorVersioned *managed, tk_tensor **out);
-/* Shares the elements, marked as read-only, until the result's deleter is called. */
+/* Shares the elements, marked as read-only, until the result's deleter is called. The data of a
+ * tensor with no elements is NULL. */
 tk_error *tk_tensor_to_dlpack(const tk_tensor *tensor, struct DLManagedTensorVersioned **out);
 
 /* 0 for NULL. */
@@ -145,7 +165,7 @@ typedef struct tk_options tk_options;
 
 tk_error *tk_options_new(tk_options **out);
 /* Keys and their values:
- *   backend           cranelift (the default), llvm, tiered
+ *   backend           cranelift (the default), cranelift-128, llvm, tiered
  *   threads           the most that work on one call; the default is one for each fast core
  *   dim.NAME          specialises the code to this value of a named size
  *   strict            true or false: round after each operation
@@ -168,7 +188,7 @@ typedef struct tk_buffer {
   size_t bytes;
 } tk_buffer;
 
-/* Consumes the graph, even on failure. The function is born in TK_STATE_COMPILED. Inputs that do
+/* Consumes the graph, even on failure. The function starts in TK_STATE_COMPILED. Inputs that do
  * not fit the graph are refused: it never compiles again, and never falls back. */
 tk_error *tk_compiled_function_from_graph(tk_graph *graph, tk_compiled_function **out);
 /* The same, with options, which may be NULL. */

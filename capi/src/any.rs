@@ -4,10 +4,9 @@ use std::ffi::c_char;
 use std::ptr;
 
 use tensorkiln::{Any, Result, Tensor};
-use tensorkiln_ir::{bail, ensure};
 
 use crate::boundary::{Out, Status, answer, array, free, give, required, text};
-use crate::types::{CType, Keeper};
+use crate::types::{CType, Storage};
 
 /// Also what stops a list that contains itself.
 const MAX_DEPTH: usize = 32;
@@ -44,34 +43,35 @@ impl CAny {
 
     pub fn show_all<'a>(
         values: impl IntoIterator<Item = &'a Any>,
-        keeper: &mut Keeper,
+        storage: &mut Storage,
     ) -> Result<*const Self> {
         let items =
-            values.into_iter().map(|value| Self::show(value, keeper)).collect::<Result<_>>()?;
-        Ok(keeper.array(items))
+            values.into_iter().map(|value| Self::show(value, storage)).collect::<Result<_>>()?;
+        Ok(storage.array(items))
     }
 
-    fn show(any: &Any, keeper: &mut Keeper) -> Result<Self> {
+    fn show(any: &Any, storage: &mut Storage) -> Result<Self> {
         Ok(match any {
             Any::None => Self::of_kind(NONE),
             &Any::Bool(value) => Self { integer: value.into(), ..Self::of_kind(BOOLEAN) },
             &Any::Int(integer) => Self { integer, ..Self::of_kind(INTEGER) },
             &Any::Float(number) => Self { number, ..Self::of_kind(NUMBER) },
-            Any::Text(text) => Self { text: keeper.text(text), ..Self::of_kind(TEXT) },
+            Any::Text(text) => Self { text: storage.text(text), ..Self::of_kind(TEXT) },
             Any::Tensor(tensor) => {
-                Self { tensor: keeper.array(vec![tensor.clone()]), ..Self::of_kind(TENSOR) }
+                Self { tensor: storage.array(vec![tensor.clone()]), ..Self::of_kind(TENSOR) }
             }
             Any::Type(ty) => {
-                Self { ty: CType::new(ty.dtype(), ty.shape(), keeper), ..Self::of_kind(TYPE) }
+                Self { ty: CType::new(ty.dtype(), ty.shape(), storage), ..Self::of_kind(TYPE) }
             }
             Any::List(values) => Self {
                 count: values.len(),
-                items: Self::show_all(values, keeper)?,
+                items: Self::show_all(values, storage)?,
                 ..Self::of_kind(LIST)
             },
             Any::Map(values) => {
-                let keys = values.keys().map(|key| keeper.text(key)).collect();
-                let (keys, items) = (keeper.array(keys), Self::show_all(values.values(), keeper)?);
+                let keys = values.keys().map(|key| storage.text(key)).collect();
+                let (keys, items) =
+                    (storage.array(keys), Self::show_all(values.values(), storage)?);
                 Self { count: values.len(), items, keys, ..Self::of_kind(MAP) }
             }
             other => bail!("{other:?} has no form in C"),
@@ -121,13 +121,13 @@ impl CAny {
 pub struct Value {
     pub any: Any,
     shown: *const CAny,
-    _keeper: Keeper,
+    _storage: Storage,
 }
 
 impl Value {
     pub fn new(any: Any) -> Result<Self> {
-        let mut keeper = Keeper::default();
-        Ok(Self { shown: CAny::show_all([&any], &mut keeper)?, any, _keeper: keeper })
+        let mut storage = Storage::default();
+        Ok(Self { shown: CAny::show_all([&any], &mut storage)?, any, _storage: storage })
     }
 }
 

@@ -4,10 +4,32 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tensorkiln::{Error, Result};
+use tensorkiln::{Error, ErrorKind, Result};
 
 /// `tk_error`.
-pub struct Failure(pub CString);
+pub struct Failure {
+    pub kind: ErrorKind,
+    pub message: CString,
+}
+
+/// `tk_error_kind`, from 1. A kind that is not listed is the first.
+const KINDS: [ErrorKind; 12] = {
+    use ErrorKind::*;
+    [
+        Invalid,
+        Unsupported,
+        NeedsValue,
+        NotFound,
+        Io,
+        ArgumentMismatch,
+        IndexOutOfRange,
+        CheckFailed,
+        EnvFunc,
+        Cancelled,
+        OutOfMemory,
+        Internal,
+    ]
+};
 
 /// What a function that can fail returns.
 pub type Status = Option<Box<Failure>>;
@@ -22,20 +44,24 @@ pub fn c_text(text: &str) -> CString {
 
 /// Runs `work`, and lets no panic out.
 pub fn guard(work: impl FnOnce() -> Result<()>) -> Status {
-    let message = match catch_unwind(AssertUnwindSafe(work)) {
-        Ok(outcome) => outcome.err()?.to_string(),
+    let error = match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(outcome) => outcome.err()?,
         Err(cause) => {
             let text = cause.downcast_ref::<String>().map(String::as_str);
             let text = text.or_else(|| cause.downcast_ref::<&str>().copied());
-            format!("a bug in tensorkiln: {}", text.unwrap_or("it panicked"))
+            Error::of(
+                ErrorKind::Internal,
+                format!("a bug in tensorkiln: {}", text.unwrap_or("it panicked")),
+            )
         }
     };
+    let message = error.to_string();
     // C has no load options, so help that offers one is left out.
     let message = match message.rsplit_once("\n  help: ") {
         Some((cause, help)) if help.contains("LoadOptions::") => cause,
         _ => &message,
     };
-    Some(Box::new(Failure(c_text(message))))
+    Some(Box::new(Failure { kind: error.kind(), message: c_text(message) }))
 }
 
 /// Gives C the handle that `make` makes, or null.
@@ -88,11 +114,8 @@ pub unsafe fn array<'a, T>(start: *const T, count: usize, name: &str) -> Result<
         return Ok(&[]);
     }
     required((!start.is_null()).then_some(()), name)?;
-    tensorkiln_ir::ensure!(start.is_aligned(), "{name} is not aligned");
-    tensorkiln_ir::ensure!(
-        count <= isize::MAX as usize / size_of::<T>(),
-        "{name} cannot have {count} items"
-    );
+    ensure!(start.is_aligned(), "{name} is not aligned");
+    ensure!(count <= isize::MAX as usize / size_of::<T>(), "{name} cannot have {count} items");
     // SAFETY: the caller says so.
     Ok(unsafe { std::slice::from_raw_parts(start, count) })
 }
@@ -101,17 +124,17 @@ pub unsafe fn array<'a, T>(start: *const T, count: usize, name: &str) -> Result<
 pub type Release = Option<unsafe extern "C" fn(context: *mut c_void)>;
 
 /// Something of C's, which is released when this is dropped.
-pub struct Lent {
+pub struct Foreign {
     pub context: *mut c_void,
     pub release: Release,
 }
 
 // SAFETY: the header says that callbacks and releases run on any thread.
-unsafe impl Send for Lent {}
+unsafe impl Send for Foreign {}
 // SAFETY: the header says that callbacks run on several threads at once.
-unsafe impl Sync for Lent {}
+unsafe impl Sync for Foreign {}
 
-impl Drop for Lent {
+impl Drop for Foreign {
     fn drop(&mut self) {
         if let Some(release) = self.release {
             // SAFETY: C gave the two together.
@@ -123,14 +146,20 @@ impl Drop for Lent {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tk_error_new(message: *const c_char) -> Box<Failure> {
     // SAFETY: the header asks for text.
-    Box::new(Failure(
-        unsafe { c_str(message, "message") }.unwrap_or(c"an error without a message").into(),
-    ))
+    let message = unsafe { c_str(message, "message") }.unwrap_or(c"an error without a message");
+    Box::new(Failure { kind: ErrorKind::EnvFunc, message: message.into() })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tk_error_get_kind(error: Option<&Failure>) -> i32 {
+    error.map_or(0, |error| {
+        1 + KINDS.iter().position(|&kind| kind == error.kind).unwrap_or(0) as i32
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tk_error_message(error: Option<&Failure>) -> *const c_char {
-    error.map_or(c"success".as_ptr(), |error| error.0.as_ptr())
+    error.map_or(c"success".as_ptr(), |error| error.message.as_ptr())
 }
 
 #[unsafe(no_mangle)]

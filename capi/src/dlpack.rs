@@ -2,12 +2,10 @@
 
 use std::ffi::c_void;
 
-use tensorkiln::{Error, Result, Tensor, internal};
-use tensorkiln_ir::{self as ir, Array, Bytes, ensure};
+use tensorkiln::{DType, Error, Result, Tensor};
 
-use crate::boundary::{Lent, Out, Status, array, free, give, required};
+use crate::boundary::{Foreign, Out, Status, array, free, give, required};
 use crate::tensor::{borrow, read_shape};
-use crate::types::dtype_code;
 
 const CPU: i32 = 1;
 const READ_ONLY: u64 = 1;
@@ -43,12 +41,12 @@ struct DataType {
     lanes: u16,
 }
 
-fn data_type(dtype: ir::DType) -> DataType {
+fn data_type(dtype: DType) -> DataType {
     let code = match dtype {
-        ir::DType::Bool => 6,
-        ir::DType::BF16 => 4,
+        DType::Bool => 6,
+        DType::BF16 => 4,
         _ if dtype.is_float() => 2,
-        _ => u8::from(!dtype.is_signed()),
+        _ => u8::from(!dtype.is_signed_integer()),
     };
     DataType { code, bits: 8 * dtype.size() as u8, lanes: 1 }
 }
@@ -61,20 +59,20 @@ fn dense_strides(shape: &[usize]) -> Vec<i64> {
 }
 
 /// # Safety
-/// `layout` must describe memory that lasts as long as `lent`.
-unsafe fn import(layout: &Layout, lent: Lent) -> Result<Tensor> {
+/// `layout` must describe memory that lasts as long as `foreign`.
+unsafe fn import(layout: &Layout, foreign: Foreign) -> Result<Tensor> {
     ensure!(
         layout.device[0] == CPU,
         "the tensor is on a device of type {}, not the CPU",
         layout.device[0]
     );
-    let dtype = ir::DType::ALL.into_iter().find(|&dtype| data_type(dtype) == layout.dtype);
+    let dtype = DType::ALL.iter().copied().find(|&dtype| data_type(dtype) == layout.dtype);
     let dtype = dtype
         .ok_or_else(|| Error::new(format!("there is no element type for {:?}", layout.dtype)))?;
     // SAFETY: the caller says so.
     let shape = unsafe { read_shape(layout.shape, layout.rank as usize) }?;
     let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
-    ensure!(bytes <= ir::limits::MAX_TENSOR_BYTES as usize, "{dtype}{shape:?} is too large");
+    ensure!(bytes <= Tensor::MAX_BYTES, "{dtype}{shape:?} is too large");
     ensure!(bytes == 0 || !layout.data.is_null(), "data is NULL");
     let (first, dense) =
         (layout.data.wrapping_add(layout.byte_offset as usize), dense_strides(&shape));
@@ -82,9 +80,9 @@ unsafe fn import(layout: &Layout, lent: Lent) -> Result<Tensor> {
     let strides = unsafe { array(layout.strides, shape.len(), "strides") }.unwrap_or(&dense);
     if bytes == 0 || (0..shape.len()).all(|axis| shape[axis] == 1 || strides[axis] == dense[axis]) {
         // SAFETY: the elements are dense, and the caller says that they last.
-        return borrow(dtype, shape, unsafe { array(first, bytes, "data") }?, lent);
+        return borrow(dtype, shape, unsafe { array(first, bytes, "data") }?, foreign);
     }
-    let mut copy = Vec::new();
+    let mut copy = Vec::<u8>::new();
     copy.try_reserve_exact(bytes).map_err(Error::new)?;
     for position in 0..(bytes / dtype.size()) as i64 {
         let steps = (0..shape.len())
@@ -93,7 +91,7 @@ unsafe fn import(layout: &Layout, lent: Lent) -> Result<Tensor> {
         // SAFETY: the caller says that each element is where the strides put it.
         copy.extend(unsafe { array(element, dtype.size(), "data") }?);
     }
-    internal::tensor(&Array::new(dtype, shape, Bytes::from_vec::<u8>(copy))?)
+    Tensor::from_owned_bytes(dtype, copy, &shape)
 }
 
 #[unsafe(no_mangle)]
@@ -103,12 +101,13 @@ unsafe extern "C" fn tk_tensor_from_dlpack(
 ) -> Status {
     // SAFETY: every version starts with the fields up to the deleter.
     let head = (!managed.is_null()).then(|| unsafe { ((*managed).version, (*managed).deleter) });
-    let lent = Lent { context: managed.cast(), release: head.and_then(|(_, deleter)| deleter) };
+    let foreign =
+        Foreign { context: managed.cast(), release: head.and_then(|(_, deleter)| deleter) };
     give(out, || {
         let ([major, minor], _) = required(head, "managed")?;
         ensure!(major == 1, "the tensor is of DLPack {major}.{minor}, not 1.x");
         // SAFETY: it is of the version that `Managed` describes, and lasts until it is deleted.
-        unsafe { import(&std::ptr::read(&raw const (*managed).tensor), lent) }
+        unsafe { import(&std::ptr::read(&raw const (*managed).tensor), foreign) }
     })
 }
 
@@ -135,10 +134,11 @@ extern "C" fn tk_tensor_to_dlpack(
         let view = tensor.view()?;
         let strides = dense_strides(view.shape());
         let layout = Layout {
-            data: view.bytes().as_ptr(),
+            // DLPack asks for null where there are no elements.
+            data: if view.bytes().is_empty() { std::ptr::null() } else { view.bytes().as_ptr() },
             device: [CPU, 0],
             rank: view.shape().len() as i32,
-            dtype: data_type(ir::DType::ALL[dtype_code(view.dtype()) as usize]),
+            dtype: data_type(view.dtype()),
             shape: view.shape().as_ptr().cast(),
             strides: strides.as_ptr(),
             byte_offset: 0,

@@ -4,11 +4,10 @@ use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
 use tensorkiln::{Any, EnvFunc, Error, Result, TensorType};
-use tensorkiln_ir::ensure;
 
 use crate::any::{CAny, Value};
-use crate::boundary::{Lent, Out, Release, Status, free, give, guard, required, text};
-use crate::types::Keeper;
+use crate::boundary::{Foreign, Out, Release, Status, free, give, guard, required, text};
+use crate::types::Storage;
 
 const PURE: u64 = 1;
 const OVERRIDE: u64 = 2;
@@ -28,12 +27,12 @@ struct Definition {
     flags: u64,
 }
 
-fn call_back(callback: Callback, lent: &Lent, args: &[Any]) -> Result<Any> {
-    let (mut keeper, mut result) = (Keeper::default(), None);
-    let shown = CAny::show_all(args, &mut keeper)?;
-    // SAFETY: C gave the callback with this context, and `keeper` holds the arguments.
-    match unsafe { callback(lent.context, shown, args.len(), &mut result) } {
-        Some(failure) => Err(Error::new(failure.0.to_string_lossy())),
+fn call_back(callback: Callback, foreign: &Foreign, args: &[Any]) -> Result<Any> {
+    let (mut storage, mut result) = (Storage::default(), None);
+    let shown = CAny::show_all(args, &mut storage)?;
+    // SAFETY: C gave the callback with this context, and `storage` holds the arguments.
+    match unsafe { callback(foreign.context, shown, args.len(), &mut result) } {
+        Some(failure) => Err(Error::of(failure.kind, failure.message.to_string_lossy())),
         None => Ok(result.map_or(Any::None, |value| value.any)),
     }
 }
@@ -51,14 +50,14 @@ unsafe extern "C" fn tk_env_func_register(definition: *const Definition) -> Stat
             &*definition
         };
         let &Definition { name, function, results, context, release, flags, .. } = definition;
-        let lent = Arc::new(Lent { context, release });
+        let foreign = Arc::new(Foreign { context, release });
         ensure!(flags & !(PURE | OVERRIDE) == 0, "{flags:#x} has a flag that is not known");
         // SAFETY: the header asks for text.
         let (name, function, own) =
-            (unsafe { text(name, "name") }?, required(function, "function")?, lent.clone());
+            (unsafe { text(name, "name") }?, required(function, "function")?, foreign.clone());
         let mut builder = EnvFunc::define(name, move |args| call_back(function, &own, args));
         if let Some(results) = results {
-            builder = builder.results(move |args| match call_back(results, &lent, args)? {
+            builder = builder.results(move |args| match call_back(results, &foreign, args)? {
                 Any::None => Ok(Vec::new()),
                 Any::List(types) => types.iter().map(TensorType::try_from).collect(),
                 one => Ok(vec![TensorType::try_from(&one)?]),

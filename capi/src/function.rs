@@ -2,15 +2,12 @@
 
 use std::ops::Range;
 
-use tensorkiln::{
-    CompiledFunction, Options, OutputBuffer, Result, State, Tensor, TensorView, internal,
-};
-use tensorkiln_ir::ensure;
+use tensorkiln::{CompiledFunction, Options, OutputBuffer, Result, State, Tensor, TensorView};
 
 use crate::boundary::{Out, Status, array, free, give, guard, required};
 use crate::graph::CGraph;
 use crate::tensor::TensorList;
-use crate::types::ir_dtype;
+use crate::types::read_dtype;
 
 /// `tk_buffer`.
 #[repr(C)]
@@ -98,7 +95,7 @@ unsafe extern "C" fn tk_compiled_function_call_into(
                     length => std::slice::from_raw_parts_mut(output.data, length),
                 }
             };
-            Ok(OutputBuffer::from_bytes(internal::dtype(ir_dtype(output.dtype)?), bytes))
+            Ok(OutputBuffer::from_bytes(read_dtype(output.dtype)?, bytes))
         });
         required(function, "function")?
             .call_into(&inputs, &mut buffers.collect::<Result<Vec<_>>>()?)

@@ -6,7 +6,7 @@ use std::path::Path;
 use tensorkiln::{Graph, LoadOptions, Port, Result, Tensor};
 
 use crate::boundary::{Out, Status, array, free, give, guard, required, text};
-use crate::types::{CType, Keeper};
+use crate::types::{CType, Storage};
 
 /// `tk_port`.
 #[repr(C)]
@@ -27,27 +27,30 @@ pub struct CGraph {
     outputs: Vec<CPort>,
     metadata: Vec<CMetadata>,
     state: Vec<CVariable>,
-    _keeper: Keeper,
+    _storage: Storage,
 }
 
 impl From<Graph> for CGraph {
     fn from(graph: Graph) -> Self {
-        let mut keeper = Keeper::default();
+        let mut storage = Storage::default();
         let [inputs, outputs] = [graph.inputs(), graph.outputs()].map(|ports| {
             let port = |port: &Port| {
-                CPort(keeper.text(port.name()), CType::new(port.dtype(), port.shape(), &mut keeper))
+                CPort(
+                    storage.text(port.name()),
+                    CType::new(port.dtype(), port.shape(), &mut storage),
+                )
             };
             ports.iter().map(port).collect()
         });
         let metadata = graph
             .metadata()
             .iter()
-            .map(|(key, value)| CMetadata(keeper.text(key), keeper.text(value)));
+            .map(|(key, value)| CMetadata(storage.text(key), storage.text(value)));
         let metadata = metadata.collect();
         let state = graph
             .states()
-            .map(|(name, value)| CVariable(keeper.text(name), keeper.array(vec![value.clone()])));
-        Self { state: state.collect(), graph, inputs, outputs, metadata, _keeper: keeper }
+            .map(|(name, value)| CVariable(storage.text(name), storage.array(vec![value.clone()])));
+        Self { state: state.collect(), graph, inputs, outputs, metadata, _storage: storage }
     }
 }
 

@@ -6,6 +6,21 @@
 
 #![allow(unsafe_code)]
 
+/// Returns a formatted error.
+macro_rules! bail {
+    ($($message:tt)*) => { return Err(tensorkiln::Error::new(format!($($message)*))) };
+}
+
+/// Returns a formatted error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            bail!($($message)*);
+        }
+    };
+}
+
 mod any;
 mod boundary;
 mod dlpack;

@@ -2,8 +2,7 @@
 
 use std::ffi::c_char;
 
-use tensorkiln::{Backend, Error, Options, Result};
-use tensorkiln_ir::bail;
+use tensorkiln::{Error, Options, Result};
 
 use crate::boundary::{Out, Status, free, give, guard, required, text};
 
@@ -14,12 +13,7 @@ fn with(options: Options, key: &str, value: &str) -> Result<Options> {
     let number = || value.parse::<usize>().map_err(|_| unfit("a whole number"));
     let switch = || value.parse::<bool>().map_err(|_| unfit("true or false"));
     Ok(match key {
-        "backend" => options.backend(match value {
-            "cranelift" => Backend::Cranelift,
-            "llvm" => Backend::Llvm,
-            "tiered" => Backend::Tiered,
-            _ => return Err(unfit("cranelift, llvm or tiered")),
-        }),
+        "backend" => options.backend(value.parse()?),
         "threads" => options.threads(number()?),
         "strict" => options.strict(switch()?),
         "flush_denormals" => options.flush_denormals(switch()?),

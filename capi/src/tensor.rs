@@ -2,11 +2,10 @@
 
 use std::ffi::c_void;
 
-use tensorkiln::{Error, Result, Tensor, TensorView, internal};
-use tensorkiln_ir::{self as ir, Array, Bytes};
+use tensorkiln::{DType, Error, Result, Tensor, TensorView};
 
-use crate::boundary::{Lent, Out, Release, Status, answer, array, free, give, required};
-use crate::types::{dtype_code, fixed_size, ir_dtype};
+use crate::boundary::{Foreign, Out, Release, Status, answer, array, free, give, required};
+use crate::types::{dtype_code, fixed_size, read_dtype};
 
 /// `tk_tensor_data`.
 #[repr(C)]
@@ -21,39 +20,39 @@ pub struct TensorData {
 impl TensorData {
     /// # Safety
     /// It must point at its sizes, and at bytes that last for `'a`.
-    unsafe fn read<'a>(&self) -> Result<(ir::DType, Vec<usize>, &'a [u8])> {
+    unsafe fn read<'a>(&self) -> Result<(DType, Vec<usize>, &'a [u8])> {
         // SAFETY: the caller says so.
         let (shape, bytes) =
             unsafe { (read_shape(self.shape, self.rank)?, array(self.data, self.bytes, "data")?) };
-        Ok((ir_dtype(self.dtype)?, shape, bytes))
+        Ok((read_dtype(self.dtype)?, shape, bytes))
     }
 }
 
 /// # Safety
 /// `sizes` must be null, or point at `rank` values.
 pub unsafe fn read_shape(sizes: *const i64, rank: usize) -> Result<Vec<usize>> {
-    ir::ensure!(rank <= ir::limits::MAX_RANK, "a tensor cannot have {rank} axes");
+    ensure!(rank <= Tensor::MAX_RANK, "a tensor cannot have {rank} axes");
     // SAFETY: the caller says so.
     unsafe { array(sizes, rank, "shape") }?.iter().copied().map(fixed_size).collect()
 }
 
-/// A tensor over bytes that last as long as `lent`.
+/// A tensor over bytes that last as long as `foreign`.
 pub fn borrow(
-    dtype: ir::DType,
+    dtype: DType,
     shape: Vec<usize>,
     bytes: &'static [u8],
-    lent: Lent,
+    foreign: Foreign,
 ) -> Result<Tensor> {
     struct Borrowed {
         bytes: &'static [u8],
-        _lent: Lent,
+        _foreign: Foreign,
     }
     impl AsRef<[u8]> for Borrowed {
         fn as_ref(&self) -> &[u8] {
             self.bytes
         }
     }
-    internal::tensor(&Array::new(dtype, shape, Bytes::from_owner(Borrowed { bytes, _lent: lent }))?)
+    Tensor::from_owned_bytes(dtype, Borrowed { bytes, _foreign: foreign }, &shape)
 }
 
 #[unsafe(no_mangle)]
@@ -63,11 +62,11 @@ unsafe extern "C" fn tk_tensor_borrow(
     context: *mut c_void,
     out: Out<Option<Box<Tensor>>>,
 ) -> Status {
-    let lent = Lent { context, release };
+    let foreign = Foreign { context, release };
     give(out, || {
         // SAFETY: the header asks for memory that lasts until it is released.
         let (dtype, shape, bytes) = unsafe { required(data, "data")?.read() }?;
-        borrow(dtype, shape, bytes, lent)
+        borrow(dtype, shape, bytes, foreign)
     })
 }
 
@@ -79,7 +78,7 @@ unsafe extern "C" fn tk_tensor_copy(
     give(out, || {
         // SAFETY: arguments are borrowed for the call.
         let (dtype, shape, bytes) = unsafe { required(data, "data")?.read() }?;
-        Tensor::from_view(TensorView::from_bytes(internal::dtype(dtype), bytes, &shape))
+        Tensor::from_view(TensorView::from_bytes(dtype, bytes, &shape))
     })
 }
 

@@ -4,18 +4,17 @@ use std::any::Any;
 use std::ffi::c_char;
 use std::ptr;
 
-use tensorkiln::{DType, Dim, Error, Result, TensorType, internal};
-use tensorkiln_ir as ir;
+use tensorkiln::{DType, Dim, Error, Result, TensorType};
 
 use crate::boundary::{array, c_text};
 
-pub fn ir_dtype(code: i32) -> Result<ir::DType> {
-    let found = ir::DType::ALL.get(code as usize).copied();
+pub fn read_dtype(code: i32) -> Result<DType> {
+    let found = DType::ALL.get(code as usize).copied();
     found.ok_or_else(|| Error::new(format!("{code} is not a tk_dtype")))
 }
 
 pub fn dtype_code(dtype: DType) -> i32 {
-    ir::DType::ALL.into_iter().take_while(|&own| internal::dtype(own) != dtype).count() as i32
+    DType::ALL.iter().take_while(|&&own| own != dtype).count() as i32
 }
 
 pub fn fixed_size(size: i64) -> Result<usize> {
@@ -41,17 +40,17 @@ pub struct CType {
 impl CType {
     pub const NONE: Self = Self { dtype: 0, rank: 0, shape: ptr::null() };
 
-    pub fn new(dtype: DType, shape: &[Dim], keeper: &mut Keeper) -> Self {
+    pub fn new(dtype: DType, shape: &[Dim], storage: &mut Storage) -> Self {
         let sizes = shape.iter().map(|size| match size.fixed() {
             Some(value) => CSize { value: value as i64, name: ptr::null(), symbolic: ptr::null() },
             None => CSize {
                 value: -1,
-                name: keeper.text(&size.name().map_or_else(|| size.to_string(), str::to_owned)),
-                symbolic: keeper.array(vec![size.clone()]),
+                name: storage.text(&size.name().map_or_else(|| size.to_string(), str::to_owned)),
+                symbolic: storage.array(vec![size.clone()]),
             },
         });
         let sizes = sizes.collect();
-        Self { dtype: dtype_code(dtype), rank: shape.len(), shape: keeper.array(sizes) }
+        Self { dtype: dtype_code(dtype), rank: shape.len(), shape: storage.array(sizes) }
     }
 
     /// # Safety
@@ -64,18 +63,15 @@ impl CType {
                 .cloned()
                 .map_or_else(|| fixed_size(size.value).map(Dim::from), Ok)
         });
-        Ok(TensorType::new(
-            internal::dtype(ir_dtype(self.dtype)?),
-            shape.collect::<Result<Vec<_>>>()?,
-        ))
+        Ok(TensorType::new(read_dtype(self.dtype)?, shape.collect::<Result<Vec<_>>>()?))
     }
 }
 
 /// Owns what the structs that C is shown point to.
 #[derive(Default)]
-pub struct Keeper(Vec<Box<dyn Any>>);
+pub struct Storage(Vec<Box<dyn Any>>);
 
-impl Keeper {
+impl Storage {
     pub fn array<T: 'static>(&mut self, values: Vec<T>) -> *const T {
         let start = values.as_ptr();
         self.0.push(Box::new(values));

@@ -79,7 +79,7 @@ pub struct Host {
     /// Spreads a kernel over threads.
     pub parallel_for: Option<ParallelFor>,
     /// Runs an `EnvFunc`, and returns 0 on success.
-    pub call: Option<unsafe extern "C" fn(context: *mut c_void, call: *const Call) -> i32>,
+    pub call: Option<unsafe extern "C" fn(context: *mut c_void, call: *const EnvFuncCall) -> i32>,
     /// The program stops soon after this becomes other than 0. See also [`CANCEL_LOOPS`].
     pub cancel: *const i32,
     /// For sizes that depend on data.
@@ -148,7 +148,7 @@ pub struct View {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub struct Call {
+pub struct EnvFuncCall {
     /// The function's name, ended by a zero byte.
     pub name: *const c_char,
     /// The position in [`Program::host_calls`](crate::Program::host_calls).

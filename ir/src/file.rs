@@ -21,7 +21,7 @@ const SMALL_FILE_BYTES: u64 = 1 << 20;
 
 /// How a file's contents are held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Access {
+pub enum FileAccess {
     /// As a private copy, whose pages [`Bytes::release_pages`] can give back if it is large.
     #[default]
     Snapshot,
@@ -58,7 +58,7 @@ impl FileVersion {
 
 impl Bytes {
     /// The contents of a file, aligned to a page. A write to it during the copy is an error.
-    pub fn load(path: &Path, access: Access) -> Result<Self> {
+    pub fn load(path: &Path, access: FileAccess) -> Result<Self> {
         let failed = |cause| Error::from(cause).at(format_args!("cannot read {}", path.display()));
         // Checked before opening, since opening a pipe would wait for a writer.
         let is_file = path.metadata().map_err(failed)?.is_file();
@@ -67,11 +67,11 @@ impl Bytes {
         let metadata = file.metadata().map_err(failed)?;
         let length = metadata.len();
         let bytes = match access {
-            Access::Map => {
+            FileAccess::Map => {
                 // SAFETY: the map is read-only, and the user promised that the file will not change.
                 return unsafe { Mmap::map(&file) }.map(Self::from_owner).map_err(failed);
             }
-            Access::Snapshot if length > SMALL_FILE_BYTES => {
+            FileAccess::Snapshot if length > SMALL_FILE_BYTES => {
                 snapshot(&file, path, length).map_or_else(|| read(&file, length), Ok)
             }
             _ => read(&file, length),

@@ -25,7 +25,7 @@ pub use dim::{Atom, Dim, Index, Symbol, Term};
 pub use dtype::{DType, Scalar};
 pub use encoding::Encoding;
 pub use error::{Error, ErrorKind, Result};
-pub use file::{Access, FileVersion};
+pub use file::{FileAccess, FileVersion};
 pub use graph::{Graph, Node, Op, Origin, TensorType, Value};
 pub use object::ObjectPlan;
 pub use program::Program;

@@ -160,7 +160,7 @@ unsafe fn values<'a, T>(start: *const T, count: usize) -> &'a [T] {
 unsafe extern "C" fn parallel_for(context: *mut c_void, task: Task, job: *mut c_void, count: i64) {
     // SAFETY: the table's context is a `Context`, which only this thread uses.
     let context = unsafe { &mut *context.cast::<Context>() };
-    if let Some((call, _)) = context.record.as_ref().and_then(|record| record.running)
+    if let Some((call, _)) = context.callback_state.as_ref().and_then(|record| record.running)
         && let Some(timing) = context.timing(call)
     {
         timing.tasks = timing.tasks.max(count as u64);
@@ -210,8 +210,8 @@ unsafe extern "C" fn mark(context: *mut c_void, call: i64) {
         usize::try_from(call).ok().map(|call| (call, Instant::now()));
 }
 
-unsafe extern "C" fn call(context: *mut c_void, call: *const abi::Call) -> i32 {
-    // SAFETY: the table's context is a `Context`, and the program lends a whole `Call`.
+unsafe extern "C" fn call(context: *mut c_void, call: *const abi::EnvFuncCall) -> i32 {
+    // SAFETY: the table's context is a `Context`, and the program passes a whole `EnvFuncCall`.
     let (context, call) = unsafe { (&mut *context.cast::<Context>(), &*call) };
     let _mode = DenormalMode::set(false);
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| {

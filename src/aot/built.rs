@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use tensorkiln_ir::{self as ir, Access, ensure};
+use tensorkiln_ir::{self as ir, FileAccess, ensure};
 use tensorkiln_runtime::{CallOptions, Executable, HostOutput, Input};
 
 use crate::{
@@ -49,7 +49,7 @@ impl BuiltModel {
     #[allow(unsafe_code)]
     pub unsafe fn load(object: impl AsRef<Path>, options: Options) -> Result<Self> {
         // SAFETY: the caller says so.
-        unsafe { Self::open(object.as_ref(), Access::Read, &options) }
+        unsafe { Self::open(object.as_ref(), FileAccess::Read, &options) }
     }
 
     /// As [`BuiltModel::load`], but the params file is mapped, so processes share its memory.
@@ -59,13 +59,13 @@ impl BuiltModel {
     #[allow(unsafe_code)]
     pub unsafe fn mmap(object: impl AsRef<Path>, options: Options) -> Result<Self> {
         // SAFETY: the caller says so.
-        unsafe { Self::open(object.as_ref(), Access::Map, &options) }
+        unsafe { Self::open(object.as_ref(), FileAccess::Map, &options) }
     }
 
     /// # Safety
     /// As for [`BuiltModel::load`], or for [`BuiltModel::mmap`] if `access` maps.
     #[allow(unsafe_code)]
-    unsafe fn open(object: &Path, access: Access, options: &Options) -> Result<Self> {
+    unsafe fn open(object: &Path, access: FileAccess, options: &Options) -> Result<Self> {
         ensure!(
             options.dims.is_empty(),
             "a built model's sizes can be bound only when it is built"

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use tensorkiln_import::onnx;
-use tensorkiln_ir::{self as ir, Access, Bytes, ensure};
+use tensorkiln_ir::{self as ir, Bytes, FileAccess, ensure};
 
 use super::defaults::Defaults;
 use super::{Graph, Port, find, saved};
@@ -35,7 +35,7 @@ pub struct LoadOptions {
     external: Vec<(String, Bytes)>,
     seed: Option<u64>,
     strict: bool,
-    access: Access,
+    access: FileAccess,
 }
 
 impl LoadOptions {
@@ -115,7 +115,7 @@ impl LoadOptions {
     /// lives. Removing one, or renaming another file over it, is harmless.
     #[allow(unsafe_code)]
     pub unsafe fn mmap(mut self) -> Self {
-        self.access = Access::Map;
+        self.access = FileAccess::Map;
         self
     }
 }
@@ -168,7 +168,7 @@ pub enum ModelFile {
 
 impl ModelFile {
     /// Opens either kind of file.
-    pub fn open(path: &Path, access: Access) -> Result<Self> {
+    pub fn open(path: &Path, access: FileAccess) -> Result<Self> {
         let _span = tracing::info_span!("open").entered();
         let bytes = Bytes::load(path, access)?;
         match saved::is_saved(&bytes) {

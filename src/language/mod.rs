@@ -70,7 +70,7 @@ pub struct LanguageOptions {
     context: Option<usize>,
     node_list: Option<PathBuf>,
     all_logits: bool,
-    pub(crate) access: Access,
+    pub(crate) access: FileAccess,
 }
 
 impl LanguageOptions {
@@ -106,7 +106,7 @@ impl LanguageOptions {
     /// None of them may be written or cut while the model lives.
     #[allow(unsafe_code)]
     pub unsafe fn mmap(self) -> Self {
-        Self { access: Access::Map, ..self }
+        Self { access: FileAccess::Map, ..self }
     }
 }
 

@@ -44,6 +44,23 @@ impl Tensor {
         Self::from_array(&Array::new(T::DTYPE.to_ir(), shape.to_vec(), bytes)?)
     }
 
+    /// As [`Tensor::from_owner`], for little-endian elements whose type is known only at run time.
+    /// They are copied if they are not aligned to their size, or are bools other than 0 and 1.
+    ///
+    /// ```
+    /// use tensorkiln::{DType, Tensor};
+    /// let x = Tensor::from_owned_bytes(DType::U16, vec![1, 0, 2, 0], &[2])?;
+    /// assert_eq!(x.to_vec::<u16>()?, [1, 2]);
+    /// # Ok::<(), tensorkiln::Error>(())
+    /// ```
+    pub fn from_owned_bytes(
+        dtype: DType,
+        owner: impl AsRef<[u8]> + Send + Sync + 'static,
+        shape: &[usize],
+    ) -> Result<Self> {
+        Self::from_array(&Array::new(dtype.to_ir(), shape.to_vec(), Bytes::from_owner(owner))?)
+    }
+
     /// A copy of borrowed elements.
     ///
     /// ```
@@ -67,7 +84,7 @@ impl Tensor {
     /// assert!(tensorkiln::Tensor::load_all("no such.npy").is_err());
     /// ```
     pub fn load_all(path: impl AsRef<Path>) -> Result<Vec<(String, Self)>> {
-        let entries = tensorkiln_import::tensors::read(path.as_ref(), ir::Access::Snapshot)?;
+        let entries = tensorkiln_import::tensors::read(path.as_ref(), ir::FileAccess::Snapshot)?;
         let tensor = |array: ir::Result<Array>| match array {
             Ok(array) => Self::from_array(&array),
             Err(error) => Ok(Self::mistake(error.into())),

@@ -113,6 +113,12 @@ pub(crate) fn apply(
 }
 
 impl Tensor {
+    /// The most axes of a tensor.
+    pub const MAX_RANK: usize = ir::limits::MAX_RANK;
+
+    /// The most bytes of a tensor.
+    pub const MAX_BYTES: usize = ir::limits::MAX_TENSOR_BYTES as usize;
+
     /// The type of the elements.
     pub fn dtype(&self) -> Result<DType> {
         Ok(DType::from_ir(self.ir_type()?.dtype))

@@ -6,7 +6,7 @@ use std::path::Path;
 use tensorkiln::*;
 use tensorkiln_driver::Staging;
 use tensorkiln_import::tensors::npy;
-use tensorkiln_ir::{Access, Array, Bytes};
+use tensorkiln_ir::{Array, Bytes, FileAccess};
 
 use crate::{failure, floats};
 
@@ -96,7 +96,7 @@ fn a_file_that_is_being_exported_is_loaded_whole_or_refused() -> Result<()> {
         let writer =
             scope.spawn(|| (1..20).for_each(|byte| fs::write(&path, vec![byte; LENGTH]).unwrap()));
         while !writer.is_finished() {
-            for access in [Access::Snapshot, Access::Read] {
+            for access in [FileAccess::Snapshot, FileAccess::Read] {
                 // A short file is left to the reader of its format.
                 if let Some(bytes) = Bytes::load(&path, access).ok().filter(|it| it.len() == LENGTH)
                 {

@@ -18,6 +18,12 @@ static void expect(tk_error *error, const char *cause, int line) {
   tk_error_free(error);
 }
 
+static int32_t kind(tk_error *error) {
+  int32_t found = tk_error_get_kind(error);
+  tk_error_free(error);
+  return found;
+}
+
 /* DLPack's layout, with its nested structs written flat. */
 struct DLManagedTensorVersioned {
   uint32_t major, minor;
@@ -80,6 +86,12 @@ static void test_tensors(void) {
   FAILS(tk_tensor_from_dlpack(&lent, &tensor), "DLPack 2.0");
   CHECK(released == 5 && tensor == NULL);
 
+  OK(tk_tensor_copy(&(tk_tensor_data){TK_F32, 1, (int64_t[]){0}, NULL, 0}, &tensor));
+  OK(tk_tensor_to_dlpack(tensor, &exported));
+  CHECK(exported->data == NULL && exported->shape[0] == 0);
+  tk_tensor_free(tensor);
+  OK(tk_tensor_from_dlpack(exported, &tensor));
+  tk_tensor_free(tensor);
   FAILS(tk_tensor_borrow(&data, count, &released, NULL), "out is NULL");
   FAILS(tk_tensor_borrow(&(tk_tensor_data){TK_F32, 2, shape, values, 20}, count, &released, &tensor), "24 bytes");
   CHECK(released == 7);
@@ -161,6 +173,9 @@ static void test_a_model(void) {
 
   FAILS(tk_graph_load("model.onnx", &graph), "Scale");
   FAILS(tk_graph_load("absent.onnx", &graph), "absent.onnx");
+  CHECK(kind(tk_graph_load("absent.onnx", &graph)) == TK_ERROR_KIND_NOT_FOUND);
+  CHECK(kind(tk_graph_load("model.onnx", &graph)) == TK_ERROR_KIND_UNSUPPORTED);
+  CHECK(kind(NULL) == TK_ERROR_KIND_NONE && kind(tk_graph_load(NULL, &graph)) == TK_ERROR_KIND_INVALID);
   FAILS(tk_graph_load_bytes("no model", 8, &graph), "");
   OK(tk_env_func_register(&definition));
   OK(tk_graph_load("model.onnx", &graph));
@@ -196,6 +211,8 @@ static void test_a_model(void) {
   FAILS(tk_compiled_function_call_into(function, &x, 1, &(tk_buffer){TK_F32, (void *)floats(x), 8}, 1), "overlaps");
   FAILS(tk_compiled_function_call_into(function, &x, 1, &(tk_buffer){TK_F32, buffer, 4}, 1), "buffer has 4");
   FAILS(tk_compiled_function_call(function, &negative, 1, &outputs), "no negatives, please");
+  CHECK(kind(tk_compiled_function_call(function, &negative, 1, &outputs)) == TK_ERROR_KIND_ENV_FUNC);
+  CHECK(kind(tk_compiled_function_call(function, &longer, 1, &outputs)) == TK_ERROR_KIND_ARGUMENT_MISMATCH);
   FAILS(tk_compiled_function_call(function, &longer, 1, &outputs), "[3]");
   FAILS(tk_compiled_function_call(function, (tk_tensor *[]){NULL}, 1, &outputs), "an input is NULL");
   CHECK(tk_compiled_function_state(function) == TK_STATE_COMPILED && tk_compiled_function_recapture_count(function) == 0);

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use tensorkiln_ir::abi::{Call, Host, View};
+use tensorkiln_ir::abi::{EnvFuncCall, Host, View};
 use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, Inst, Type, Var};
 use tensorkiln_ir::program::{Buffer, Place};
 use tensorkiln_ir::{Dim, TensorType};
@@ -144,14 +144,14 @@ impl Part<'_, '_> {
         let name = self.b.pure(Inst::DataAddress(label), Type::I64);
         let number = |part: &mut Self, number: usize| part.dim(&Dim::from(number));
         let fields = [
-            (offset_of!(Call, name), name),
-            (offset_of!(Call, index), number(self, index)),
-            (offset_of!(Call, attributes), self.b.plus(name, call.name.len() as i64 + 1)),
-            (offset_of!(Call, attribute_bytes), number(self, call.attributes.len())),
-            (offset_of!(Call, inputs), self.views(inputs)),
-            (offset_of!(Call, input_count), number(self, inputs.len())),
-            (offset_of!(Call, outputs), self.views(outputs)),
-            (offset_of!(Call, output_count), number(self, outputs.len())),
+            (offset_of!(EnvFuncCall, name), name),
+            (offset_of!(EnvFuncCall, index), number(self, index)),
+            (offset_of!(EnvFuncCall, attributes), self.b.plus(name, call.name.len() as i64 + 1)),
+            (offset_of!(EnvFuncCall, attribute_bytes), number(self, call.attributes.len())),
+            (offset_of!(EnvFuncCall, inputs), self.views(inputs)),
+            (offset_of!(EnvFuncCall, input_count), number(self, inputs.len())),
+            (offset_of!(EnvFuncCall, outputs), self.views(outputs)),
+            (offset_of!(EnvFuncCall, output_count), number(self, outputs.len())),
         ];
         let description = self.build(&fields);
         let missing = format!(

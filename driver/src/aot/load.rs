@@ -9,7 +9,7 @@ use std::path::Path;
 
 use target_lexicon::{OperatingSystem, Triple};
 use tensorkiln_ir::params::Header;
-use tensorkiln_ir::{Access, Bytes, Error, Isa, Result, bail, ensure};
+use tensorkiln_ir::{Bytes, Error, FileAccess, Isa, Result, bail, ensure};
 use tensorkiln_runtime::{
     Buffer, Executable, Settings, host_supports, load_objects, resolve_external,
 };
@@ -23,9 +23,9 @@ use super::params::ParamsFile;
 ///
 /// # Safety
 /// The object's code gets run, so the files must be what a build wrote. Damage to params is caught.
-pub unsafe fn load(path: &Path, access: Access, settings: Settings) -> Result<Executable> {
+pub unsafe fn load(path: &Path, access: FileAccess, settings: Settings) -> Result<Executable> {
     let in_object = |error: Error| error.at(path.display());
-    let object = Bytes::load(path, Access::Read)?;
+    let object = Bytes::load(path, FileAccess::Read)?;
     let code = load_objects(&[&object], &resolve_external).map_err(in_object)?;
     let hash = code.contents(PROGRAM_HASH).and_then(|bytes| bytes.first_chunk().copied());
     let hash = hash

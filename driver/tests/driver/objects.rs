@@ -183,7 +183,7 @@ fn a_built_model_loads_without_compiling() {
         unsafe {
             aot::load(
                 &folder.path().join("net.o"),
-                tensorkiln_ir::Access::Read,
+                tensorkiln_ir::FileAccess::Read,
                 Settings::default(),
             )
         }

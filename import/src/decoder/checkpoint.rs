@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 use tensorkiln_ir::{
-    Access, Array, Bytes, DType, Encoding, Error, FileVersion, Result, bail, ensure,
+    Array, Bytes, DType, Encoding, Error, FileAccess, FileVersion, Result, bail, ensure,
 };
 
 use super::config_json::has_bias;
@@ -109,11 +109,11 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a GGUF file, a Hugging Face folder, or the folder of a `config.json`.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::open_with(path, Access::Snapshot)
+        Self::open_with(path, FileAccess::Snapshot)
     }
 
     /// As [`Checkpoint::open`], with a choice of how the weights are held.
-    pub fn open_with(path: &Path, access: Access) -> Result<Self> {
+    pub fn open_with(path: &Path, access: FileAccess) -> Result<Self> {
         let checkpoint = if path.is_dir() {
             Self::open_folder(path, access)?
         } else if path.is_file()
@@ -128,7 +128,7 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    fn open_gguf(path: &Path, access: Access) -> Result<Self> {
+    fn open_gguf(path: &Path, access: FileAccess) -> Result<Self> {
         let mut file = Gguf::open(path, access)?;
         let in_file = |error: Error| error.at(path.display());
         let hyperparameters = Hyperparameters::from_gguf(&file).map_err(in_file)?;
@@ -148,7 +148,7 @@ impl Checkpoint {
         })
     }
 
-    fn open_folder(folder: &Path, access: Access) -> Result<Self> {
+    fn open_folder(folder: &Path, access: FileAccess) -> Result<Self> {
         let config = folder.join("config.json");
         let mut versions = vec![FileVersion::of(&config)];
         let json = read_json(&config)?;
@@ -246,7 +246,7 @@ fn shards(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// Reads a UTF-8 file, without the byte order mark that some editors put first.
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = Bytes::load(path, Access::Read)?;
+    let bytes = Bytes::load(path, FileAccess::Read)?;
     let text = str::from_utf8(&bytes).map_err(|cause| Error::new(cause).at(path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use tensorkiln_ir::{Access, Bytes, DType, Encoding, Error, FileVersion, Result, bail, ensure};
+use tensorkiln_ir::{Bytes, DType, Encoding, Error, FileAccess, FileVersion, Result, bail, ensure};
 
 use super::{Storage, Stored};
 
@@ -31,7 +31,7 @@ pub struct Gguf {
 
 impl Gguf {
     /// Loads a file. The first part of a split file brings the others with it.
-    pub fn open(path: &Path, access: Access) -> Result<Self> {
+    pub fn open(path: &Path, access: FileAccess) -> Result<Self> {
         let read = |path: &Path| {
             Self::parse(&Bytes::load(path, access)?).map_err(|error| error.at(path.display()))
         };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use tensorkiln_ir::{Access, Bytes, Error, FileVersion, Result, bail, ensure};
+use tensorkiln_ir::{Bytes, Error, FileAccess, FileVersion, Result, bail, ensure};
 
 use super::proto;
 use crate::download::failed_download;
@@ -14,7 +14,7 @@ use crate::download::failed_download;
 pub struct ExternalFiles {
     /// The model's own path, if it came from a file.
     model: Option<PathBuf>,
-    access: Access,
+    access: FileAccess,
     /// By location: those that the caller lent, and those loaded so far.
     files: Mutex<HashMap<PathBuf, Bytes>>,
     /// By location, the files as they were when the model was opened. They are loaded later, and
@@ -24,7 +24,7 @@ pub struct ExternalFiles {
 
 impl ExternalFiles {
     /// `weights` are those that are known to belong to the model.
-    pub fn new(model: Option<&Path>, access: Access, weights: &[proto::Tensor]) -> Self {
+    pub fn new(model: Option<&Path>, access: FileAccess, weights: &[proto::Tensor]) -> Self {
         let mut versions = HashMap::new();
         let locations = weights.iter().filter_map(|tensor| entry(tensor, "location"));
         for location in locations.map(|location| normalized(&location)).filter(|it| is_plain(it)) {

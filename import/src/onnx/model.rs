@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensorkiln_ir::{Access, Array, Bytes, DType, Dim, Error, Result, bail};
+use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, FileAccess, Result, bail};
 
 use super::external::ExternalFiles;
 use super::{proto, tensor};
@@ -45,17 +45,17 @@ impl Input {
 impl Model {
     /// Loads and decodes the file at `path`. External data is looked for in its folder.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::from_file(Bytes::load(path, Access::Snapshot)?, path, Access::Snapshot)
+        Self::from_file(Bytes::load(path, FileAccess::Snapshot)?, path, FileAccess::Snapshot)
     }
 
     /// Decodes `bytes`, which were loaded from `path`. `access` is for the external data.
-    pub fn from_file(bytes: Bytes, path: &Path, access: Access) -> Result<Self> {
+    pub fn from_file(bytes: Bytes, path: &Path, access: FileAccess) -> Result<Self> {
         Self::decode(bytes, Some(path), access).map_err(|error| error.at(path.display()))
     }
 
     /// Decodes a model in memory. It reads no file: see [`Model::lend`].
     pub fn from_bytes(bytes: Bytes) -> Result<Self> {
-        Self::decode(bytes, None, Access::Snapshot)
+        Self::decode(bytes, None, FileAccess::Snapshot)
     }
 
     /// The files of external data that the model is known to use: all, once it has been imported.
@@ -68,7 +68,7 @@ impl Model {
         self.external.lend(location, contents);
     }
 
-    fn decode(bytes: Bytes, path: Option<&Path>, access: Access) -> Result<Self> {
+    fn decode(bytes: Bytes, path: Option<&Path>, access: FileAccess) -> Result<Self> {
         if let Some(cause) = failed_download(&bytes).or_else(|| other_format(&bytes)) {
             bail!("this is not an ONNX model: {cause}");
         }

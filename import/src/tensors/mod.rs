@@ -9,7 +9,7 @@ pub mod safetensors;
 
 use std::path::Path;
 
-use tensorkiln_ir::{Access, Array, Bytes, Error, Result, bail};
+use tensorkiln_ir::{Array, Bytes, Error, FileAccess, Result, bail};
 
 /// A file's extension in lower case, since some systems write it in capitals.
 pub fn extension(path: &Path) -> String {
@@ -21,10 +21,10 @@ pub fn extension(path: &Path) -> String {
 pub type Entry = (String, Result<Array>);
 
 /// The tensors of a file. Its extension tells its format.
-pub fn read(path: &Path, access: Access) -> Result<Vec<Entry>> {
+pub fn read(path: &Path, access: FileAccess) -> Result<Vec<Entry>> {
     let format = extension(path);
     // An archive's arrays are copied out of it.
-    let bytes = Bytes::load(path, if format == "npz" { Access::Read } else { access })?;
+    let bytes = Bytes::load(path, if format == "npz" { FileAccess::Read } else { access })?;
     let entries = || match format.as_str() {
         "npy" => Ok(vec![(String::new(), Ok(npy::read(&bytes)?))]),
         "npz" => npy::read_archive(&bytes),

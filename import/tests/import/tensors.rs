@@ -5,7 +5,7 @@ use std::io::{Cursor, Write};
 use prost::Message;
 use tensorkiln_import::onnx::proto;
 use tensorkiln_import::tensors::{self, npy, pb, safetensors};
-use tensorkiln_ir::{Access, Array, Bytes, DType, Result, Scalar};
+use tensorkiln_ir::{Array, Bytes, DType, FileAccess, Result, Scalar};
 
 use crate::onnx::array;
 
@@ -87,7 +87,7 @@ fn npz_may_be_compressed() {
     let (path, bytes) =
         (folder.path().join("my inputs.NPZ"), archive.finish().unwrap().into_inner());
     std::fs::write(&path, &bytes).unwrap();
-    assert_eq!(whole(tensors::read(&path, Access::Snapshot)), named);
+    assert_eq!(whole(tensors::read(&path, FileAccess::Snapshot)), named);
     assert!(npy::read_archive(&Bytes::from_vec(bytes[..100].to_vec())).is_err());
 }
 

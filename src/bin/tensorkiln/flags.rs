@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use etcetera::base_strategy::{BaseStrategy, choose_native_strategy};
 use tensorkiln::{Backend, Options, Result};
 use tensorkiln_driver::Cache;
-use tensorkiln_ir::{Access, Isa, bail, ensure};
+use tensorkiln_ir::{FileAccess, Isa, bail, ensure};
 
 use crate::terminal::tell;
 
@@ -80,8 +80,8 @@ impl Flags {
     }
 
     /// How a model's files are held.
-    pub fn access(&self) -> Access {
-        if self.mmap { Access::Map } else { Access::Snapshot }
+    pub fn access(&self) -> FileAccess {
+        if self.mmap { FileAccess::Map } else { FileAccess::Snapshot }
     }
 
     /// How to compile. Sizes and constants are not here, since they are bound when loading.

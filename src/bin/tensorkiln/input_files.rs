@@ -150,14 +150,35 @@ fn note_unused(what: impl std::fmt::Display, names: &[&str]) {
 pub fn file_stem(name: &str) -> String {
     let mut stem = String::new();
     for (position, letter) in name.char_indices() {
-        if letter.is_alphanumeric()
-            || letter == '_'
-            || (position > 0 && matches!(letter, '.' | '-'))
-        {
+        let is_plain = letter.is_alphanumeric() || letter == '_';
+        let is_kept = if position == 0 {
+            is_plain && !is_device(name)
+        } else {
+            is_plain || matches!(letter, '.' | '-')
+        };
+        if is_kept {
             stem.push(letter);
         } else {
             stem.extend(letter.to_string().bytes().map(|byte| format!("%{byte:02X}")));
         }
     }
     stem
+}
+
+/// Whether Windows takes a file of this name, with any extension, for a device. Such a name is
+/// escaped on every system, so that a folder of outputs can be copied anywhere.
+fn is_device(name: &str) -> bool {
+    let base = name.split('.').next().unwrap_or_default().to_ascii_lowercase();
+    let port = base.strip_prefix("com").or_else(|| base.strip_prefix("lpt"));
+    let is_port = |number: &str| number.chars().count() == 1 && "0123456789¹²³".contains(number);
+    ["con", "prn", "aux", "nul"].contains(&&*base) || port.is_some_and(is_port)
+}
+
+#[test]
+fn no_file_gets_the_name_of_a_device() {
+    let escaped = [("aux", "%61ux"), ("NUL.x", "%4EUL.x"), ("Com1", "%43om1"), ("lpt²", "%6Cpt²")];
+    escaped.iter().for_each(|(name, stem)| assert_eq!(file_stem(name), *stem));
+    ["auxiliary", "com", "com10", "x.aux"]
+        .iter()
+        .for_each(|name| assert_eq!(file_stem(name), *name));
 }

@@ -14,6 +14,7 @@
 
 mod names;
 mod read;
+mod schema;
 mod write;
 
 use std::io::{BufWriter, Write};
@@ -62,7 +63,7 @@ pub(super) fn read(bytes: &Bytes) -> Result<Graph> {
         parts.ok_or_else(|| damaged(Error::new("its description is too long")))?;
     let description = serde_json::from_slice(description).map_err(Error::new);
     let (graph, state) =
-        description.and_then(|json| read::whole(&json, &elements)).map_err(damaged)?;
+        description.and_then(|description| read::whole(description, &elements)).map_err(damaged)?;
     Graph::bind(graph, state)
 }
 
@@ -94,8 +95,8 @@ impl Graph {
     }
 
     fn write(&self, out: &mut dyn Write) -> Result<()> {
-        let (description, tensors) = write::whole(self)?;
-        let description = description.to_string();
+        let (description, tensors) = write::whole(self.ir(), &self.state)?;
+        let description = serde_json::to_string(&description).map_err(Error::new)?;
         let readable = serde_json::from_str::<serde_json::Value>(&description).is_ok();
         ensure!(readable, "the graph's branches, loops or sizes nest too deep to be saved");
         let padding = |bytes: usize| &[0; ALIGNMENT][..bytes.next_multiple_of(ALIGNMENT) - bytes];

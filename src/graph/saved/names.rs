@@ -1,9 +1,28 @@
 //! How the format spells the members of enums. A spelling never changes.
 
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tensorkiln_ir::graph::{Binary, Compare, Reduction, Unary};
 use tensorkiln_ir::{DType, Encoding};
 
-pub(super) trait Spelled: Sized {
+/// A member of one of the IR's enums, which is stored as its spelling.
+pub(super) struct Name<T>(pub(super) T);
+
+impl<T: Spelled> Serialize for Name<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.spelling().serialize(serializer)
+    }
+}
+
+impl<'de, T: Spelled> Deserialize<'de> for Name<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let spelling = String::deserialize(deserializer)?;
+        let unknown = || D::Error::custom(format!("this release does not know {spelling:?}"));
+        T::from_spelling(&spelling).map(Self).ok_or_else(unknown)
+    }
+}
+
+pub(super) trait Spelled: Copy {
     fn spelling(self) -> &'static str;
     fn from_spelling(spelling: &str) -> Option<Self>;
 }

@@ -4,13 +4,12 @@
 
 use std::sync::Arc;
 
-use serde_json::Value as Json;
-use tensorkiln_ir::graph::{Condition, Conv, Guard, HostCall, Port, State, Window};
+use tensorkiln_ir::graph::{Condition, Guard, HostCall, Port, State, Window};
 use tensorkiln_ir::{
-    self as ir, Array, Atom, Bytes, Dim, Op, Symbol, TensorType, Term, Value, ensure,
+    self as ir, Array, Atom, Bytes, Dim, Op, Symbol, TensorType, Term, Value, bail, ensure,
 };
 
-use super::names::Spelled;
+use super::schema::{self, Description, Formula, Size};
 use crate::tensor::byte_count;
 use crate::{Error, Result, Tensor};
 
@@ -18,11 +17,13 @@ use crate::{Error, Result, Tensor};
 const MAX_FACTORS: usize = 64;
 
 /// The graph and its state.
-pub(super) fn whole(json: &Json, elements: &Bytes) -> Result<(ir::Graph, Vec<Tensor>)> {
-    let mut graph = graph(&json["graph"], elements)?;
-    graph.metadata =
-        each(&json["metadata"], |entry| Ok((text(&entry[0])?.into(), text(&entry[1])?.into())))?;
-    let state = each(&json["state"], |value| Tensor::from_array(&array(value, elements)?))?;
+pub(super) fn whole(
+    description: Description,
+    elements: &Bytes,
+) -> Result<(ir::Graph, Vec<Tensor>)> {
+    let mut graph = graph(description.graph, elements)?;
+    graph.metadata = description.metadata;
+    let state = each(description.state, |value| Tensor::from_array(&array(value, elements)?))?;
     let (inputs, outputs) = (graph.inputs.len(), graph.outputs.len());
     ensure!(state.len() <= inputs.min(outputs), "it has more state than ports");
     for (from_end, value) in (1..=state.len()).rev().zip(&state) {
@@ -36,29 +37,26 @@ pub(super) fn whole(json: &Json, elements: &Bytes) -> Result<(ir::Graph, Vec<Ten
     Ok((graph, state))
 }
 
-fn graph(json: &Json, elements: &Bytes) -> Result<ir::Graph> {
+fn graph(stored: schema::Graph, elements: &Bytes) -> Result<ir::Graph> {
     let mut graph = ir::Graph::default();
-    let value = |position: &Json, graph: &ir::Graph| {
-        let position = count(position).ok().filter(|&position| position < graph.nodes().len());
-        expect(position.map(|position| Value::from_u32(position as u32)), "an earlier node")
+    let value = |position: usize, graph: &ir::Graph| {
+        ensure!(position < graph.nodes().len(), "expected an earlier node");
+        Ok(Value::from_u32(position as u32))
     };
-    for node in list(&json["nodes"])? {
-        let operands = each(&node[1], |position| value(position, &graph))?;
-        graph.push(op(&node[0], elements)?, &operands, &text(&node[2])?.into())?;
+    for schema::Node(operator, operands, origin) in stored.nodes {
+        let operands = each(operands, |position| value(position, &graph))?;
+        graph.push(op(operator, elements)?, &operands, &origin.into())?;
     }
-    let port = |port: &Json| {
-        Ok(Port { name: text(&port[0])?.to_owned(), value: value(&port[1], &graph)? })
-    };
-    (graph.inputs, graph.outputs) = (each(&json["inputs"], port)?, each(&json["outputs"], port)?);
-    graph.guards = each(&json["guards"], |guard| {
-        let (a, b) = (dim(&guard[1])?, dim(&guard[2])?);
-        let condition = match text(&guard[0])? {
-            "equal" => Condition::Equal(a, b),
-            "at_most" => Condition::AtMost(a, b),
-            "broadcasts_to" => Condition::BroadcastsTo(a, b),
-            other => return Err(unknown(other)),
+    let port = |schema::Port(name, position)| Ok(Port { name, value: value(position, &graph)? });
+    (graph.inputs, graph.outputs) = (each(stored.inputs, port)?, each(stored.outputs, port)?);
+    graph.guards = each(stored.guards, |guard| {
+        use schema::Guard::{AtMost, BroadcastsTo, Equal};
+        let (condition, message) = match guard {
+            Equal { a, b, message } => (Condition::Equal(dim(a)?, dim(b)?), message),
+            AtMost { a, b, message } => (Condition::AtMost(dim(a)?, dim(b)?), message),
+            BroadcastsTo { a, b, message } => (Condition::BroadcastsTo(dim(a)?, dim(b)?), message),
         };
-        Ok(Guard { condition, message: text(&guard[3])?.into() })
+        Ok(Guard { condition, message: message.into() })
     })?;
     // Anyone can write a file with a good checksum, and generated code relies on guards to stay
     // inside its buffers. So those that the nodes need are worked out here, whatever it lists.
@@ -66,139 +64,123 @@ fn graph(json: &Json, elements: &Bytes) -> Result<ir::Graph> {
     Ok(graph)
 }
 
-fn op(json: &Json, elements: &Bytes) -> Result<Op> {
-    let [a, b, c, d] = [1, 2, 3, 4].map(|position| &json[position]);
-    let body = |json| graph(json, elements).map(Arc::new);
-    Ok(match text(&json[0])? {
-        "input" => Op::Input(count(a)?, ty(b)?),
-        "constant" => Op::Constant(array(a, elements)?),
-        "sizes" => Op::Sizes(each(a, dim)?),
-        "iota" => Op::Iota(dim(a)?),
-        "define_size" => Op::DefineSize(expect(dim(a)?.as_symbol().cloned(), "a late size")?),
-        "random_key" => Op::RandomKey { stream: count(a)? as u64 },
-        "unary" => Op::Unary(spelled(a)?),
-        "binary" => Op::Binary(spelled(a)?),
-        "compare" => Op::Compare(spelled(a)?),
-        "select" => Op::Select,
-        "cast" => Op::Cast(spelled(a)?),
-        "demote" => Op::Demote(spelled(a)?),
-        "bitcast" => Op::Bitcast(spelled(a)?),
-        "reshape" => Op::Reshape(each(a, dim)?),
-        "permute" => Op::Permute(each(a, count)?),
-        "broadcast" => Op::Broadcast(each(a, dim)?),
-        "slice" => Op::Slice { axis: count(a)?, start: dim(b)?, step: integer(c)?, size: dim(d)? },
-        "pad" => Op::Pad { axis: count(a)?, before: dim(b)?, after: dim(c)?, between: count(d)? },
-        "windows" => Op::Windows { axis: count(a)?, window: window(b)? },
-        "concat" => Op::Concat(count(a)?),
-        "update_slice" => Op::UpdateSlice(each(a, dim)?),
-        "reduce" => Op::Reduce(spelled(a)?, each(b, count)?),
-        "scan" => Op::Scan(spelled(a)?),
-        "argsort" => Op::ArgSort { descending: expect(a.as_bool(), "a bool")? },
-        "matmul" => Op::MatMul { accumulator: spelled(a)? },
-        "conv" => {
-            let padding = each(b, |ends| Ok((dim(&ends[0])?, dim(&ends[1])?)))?;
-            Op::Conv(Conv {
-                windows: each(a, window)?,
-                padding,
-                groups: count(c)?,
-                accumulator: spelled(d)?,
-            })
+fn op(stored: schema::Op, elements: &Bytes) -> Result<Op> {
+    use schema::Op as Stored;
+    let body = |stored| graph(stored, elements).map(Arc::new);
+    Ok(match stored {
+        Stored::Input { position, ty: own } => Op::Input(position, ty(own)?),
+        Stored::Constant { array: own } => Op::Constant(array(own, elements)?),
+        Stored::Sizes { sizes } => Op::Sizes(each(sizes, dim)?),
+        Stored::Iota { size } => Op::Iota(dim(size)?),
+        Stored::DefineSize { size } => match atom(size)? {
+            Atom::Symbol(size) => Op::DefineSize(size),
+            _ => bail!("expected a late size"),
+        },
+        Stored::RandomKey { stream } => Op::RandomKey { stream },
+        Stored::Unary { function } => Op::Unary(function.0),
+        Stored::Binary { function } => Op::Binary(function.0),
+        Stored::Compare { comparison } => Op::Compare(comparison.0),
+        Stored::Select {} => Op::Select,
+        Stored::Cast { dtype } => Op::Cast(dtype.0),
+        Stored::Demote { dtype } => Op::Demote(dtype.0),
+        Stored::Bitcast { dtype } => Op::Bitcast(dtype.0),
+        Stored::Reshape { shape } => Op::Reshape(each(shape, dim)?),
+        Stored::Permute { order } => Op::Permute(order),
+        Stored::Broadcast { shape } => Op::Broadcast(each(shape, dim)?),
+        Stored::Slice { axis, start, step, size } => {
+            Op::Slice { axis, start: dim(start)?, step, size: dim(size)? }
         }
-        "gather" => Op::Gather,
-        "scatter" => Op::Scatter((!a.is_null()).then(|| spelled(a)).transpose()?),
-        "dequantize" => Op::Dequantize(spelled(a)?),
-        "quantize" => Op::Quantize,
-        "if" => Op::If { bodies: [body(a)?, body(b)?], results: each(c, ty)? },
-        "while" => Op::While(body(a)?),
-        "call" => {
-            let (name, attributes) = (text(a)?.to_owned(), text(b)?.into());
-            Op::Call(Arc::new(HostCall {
-                name,
-                attributes,
-                results: each(c, ty)?,
-                pure: expect(d.as_bool(), "a bool")?,
-            }))
+        Stored::Pad { axis, before, after, between } => {
+            Op::Pad { axis, before: dim(before)?, after: dim(after)?, between: count(between)? }
         }
-        "result" => Op::Result(count(a)?),
-        other => return Err(unknown(other)),
+        Stored::Windows { axis, window: own } => Op::Windows { axis, window: window(own)? },
+        Stored::Concat { axis } => Op::Concat(axis),
+        Stored::UpdateSlice { starts } => Op::UpdateSlice(each(starts, dim)?),
+        Stored::Reduce { reduction, axes } => Op::Reduce(reduction.0, axes),
+        Stored::Scan { reduction } => Op::Scan(reduction.0),
+        Stored::ArgSort { descending } => Op::ArgSort { descending },
+        Stored::MatMul { accumulator } => Op::MatMul { accumulator: accumulator.0 },
+        Stored::Conv { windows, padding, groups, accumulator } => Op::Conv(ir::graph::Conv {
+            windows: each(windows, window)?,
+            padding: each(padding, |(before, after)| Ok((dim(before)?, dim(after)?)))?,
+            groups: count(groups)?,
+            accumulator: accumulator.0,
+        }),
+        Stored::Gather {} => Op::Gather,
+        Stored::Scatter { reduction } => Op::Scatter(reduction.map(|name| name.0)),
+        Stored::Dequantize { encoding } => Op::Dequantize(encoding.0),
+        Stored::Quantize {} => Op::Quantize,
+        Stored::If { if_true, if_false, results } => {
+            Op::If { bodies: [body(if_true)?, body(if_false)?], results: each(results, ty)? }
+        }
+        Stored::While { body: own } => Op::While(body(own)?),
+        Stored::Call { name, attributes, results, pure } => {
+            let (attributes, results) = (attributes.into(), each(results, ty)?);
+            Op::Call(Arc::new(HostCall { name, attributes, results, pure }))
+        }
+        Stored::Result { position } => Op::Result(position),
     })
 }
 
-fn array(json: &Json, elements: &Bytes) -> Result<Array> {
-    let (dtype, shape, offset) = (spelled(&json[0])?, each(&json[1], count)?, count(&json[2])?);
-    let bytes = elements.slice(offset..offset.saturating_add(byte_count(dtype, &shape)));
-    Ok(Array::new(dtype, shape, expect(bytes, "a tensor inside the file")?)?)
+fn array(schema::Array(dtype, shape, offset): schema::Array, elements: &Bytes) -> Result<Array> {
+    let shape = each(shape, count)?;
+    let bytes = elements.slice(offset..offset.saturating_add(byte_count(dtype.0, &shape)));
+    let bytes = bytes.ok_or_else(|| Error::new("expected a tensor inside the file"))?;
+    Ok(Array::new(dtype.0, shape, bytes)?)
 }
 
-fn window(json: &Json) -> Result<Window> {
-    Ok(Window { taps: dim(&json[0])?, stride: count(&json[1])?, dilation: count(&json[2])? })
+fn window(schema::Window(taps, stride, dilation): schema::Window) -> Result<Window> {
+    Ok(Window { taps: dim(taps)?, stride: count(stride)?, dilation: count(dilation)? })
 }
 
-fn ty(json: &Json) -> Result<TensorType> {
-    Ok(TensorType { dtype: spelled(&json[0])?, shape: each(&json[1], dim)? })
+fn ty(schema::Type(dtype, shape): schema::Type) -> Result<TensorType> {
+    Ok(TensorType { dtype: dtype.0, shape: each(shape, dim)? })
 }
 
 /// Atoms are taken as they are written. Simplifying them again might change their form, and sizes
 /// that must agree have to keep the same form.
-fn dim(json: &Json) -> Result<Dim> {
-    if json.is_number() {
-        return Ok(integer(json)?.into());
-    }
-    if json[0] != "sum" {
-        return Ok(atom(json)?.into());
-    }
-    let terms = each(&json[2], |term| {
-        let mut factors = each(&term[1], atom)?;
+fn dim(size: Size) -> Result<Dim> {
+    let (constant, terms) = match size {
+        Size::Number(number) => return Ok(number.into()),
+        Size::Named(_) => return atom(size).map(Dim::from),
+        Size::Formula(formula) => match *formula {
+            Formula::Sum { constant, terms } => (constant, terms),
+            _ => return atom(Size::Formula(formula)).map(Dim::from),
+        },
+    };
+    let terms = each(terms, |(coefficient, factors)| {
         ensure!(factors.len() <= MAX_FACTORS, "a size has more than {MAX_FACTORS} factors");
+        let mut factors = each(factors, atom)?;
         factors.sort_unstable();
-        Ok(Dim::from(Term { factors, coefficient: integer(&term[0])? }))
+        Ok(Dim::from(Term { factors, coefficient }))
     })?;
-    Ok(terms.into_iter().sum::<Dim>() + integer(&json[1])?)
+    Ok(terms.into_iter().sum::<Dim>() + constant)
 }
 
-fn atom(json: &Json) -> Result<Atom> {
-    if let Some(name) = json.as_str() {
-        return Ok(Atom::Symbol(Symbol::new(name)));
-    }
-    let (a, b) = (&json[1], &json[2]);
-    Ok(match text(&json[0])? {
-        "late" => Atom::Symbol(Symbol::late(text(a)?, (!b.is_null()).then(|| dim(b)).transpose()?)),
-        "div" => Atom::Div(dim(a)?, dim(b)?),
-        "min" => Atom::Min(dim(a)?, dim(b)?),
-        "max" => Atom::Max(dim(a)?, dim(b)?),
-        "broadcast" => Atom::Broadcast(dim(a)?, dim(b)?),
-        other => return Err(unknown(other)),
+fn atom(size: Size) -> Result<Atom> {
+    let formula = match size {
+        Size::Named(name) => return Ok(Atom::Symbol(Symbol::new(&name))),
+        Size::Number(_) => bail!("a number cannot be a factor of a size"),
+        Size::Formula(formula) => *formula,
+    };
+    Ok(match formula {
+        Formula::Late { name, bound } => {
+            Atom::Symbol(Symbol::late(&name, bound.map(dim).transpose()?))
+        }
+        Formula::Div { a, b } => Atom::Div(dim(a)?, dim(b)?),
+        Formula::Min { a, b } => Atom::Min(dim(a)?, dim(b)?),
+        Formula::Max { a, b } => Atom::Max(dim(a)?, dim(b)?),
+        Formula::Broadcast { a, b } => Atom::Broadcast(dim(a)?, dim(b)?),
+        Formula::Sum { .. } => bail!("a sum cannot be a factor of a size"),
     })
 }
 
-fn spelled<T: Spelled>(json: &Json) -> Result<T> {
-    text(json).and_then(|spelling| T::from_spelling(spelling).ok_or_else(|| unknown(spelling)))
+fn each<T, R>(stored: Vec<T>, read: impl FnMut(T) -> Result<R>) -> Result<Vec<R>> {
+    stored.into_iter().map(read).collect()
 }
 
-fn each<T>(json: &Json, read: impl FnMut(&Json) -> Result<T>) -> Result<Vec<T>> {
-    list(json)?.iter().map(read).collect()
-}
-
-fn list(json: &Json) -> Result<&Vec<Json>> {
-    expect(json.as_array(), "a list")
-}
-
-fn text(json: &Json) -> Result<&str> {
-    expect(json.as_str(), "text")
-}
-
-fn integer(json: &Json) -> Result<i64> {
-    expect(json.as_i64(), "an integer")
-}
-
-fn count(json: &Json) -> Result<usize> {
-    expect(integer(json)?.try_into().ok(), "a number that is not negative")
-}
-
-fn expect<T>(found: Option<T>, what: &str) -> Result<T> {
-    found.ok_or_else(|| Error::new(format!("expected {what}")))
-}
-
-fn unknown(spelling: &str) -> Error {
-    Error::new(format!("this release does not know {spelling:?}"))
+/// A number that takes part in sizes, which are signed.
+fn count(number: usize) -> Result<usize> {
+    ensure!(i64::try_from(number).is_ok(), "{number} is too large");
+    Ok(number)
 }

@@ -1,22 +1,20 @@
 //! A graph as the description of a saved file. `read` has the same cases in the same order.
 
 use rustc_hash::FxHashMap;
-use serde_json::{Value as Json, json};
 use tensorkiln_ir::graph::{Condition, Port, Window};
 use tensorkiln_ir::{self as ir, Array, Atom, Bytes, Dim, Op, Symbol, TensorType, bail};
 
 use super::ALIGNMENT;
-use super::names::Spelled;
-use crate::{Error, Graph, Result};
+use super::names::Name;
+use super::schema::{self, Description, Formula, Size};
+use crate::{Error, Result, Tensor};
 
 /// The description, and the elements of its tensors in the order of their offsets.
-pub(super) fn whole(graph: &Graph) -> Result<(Json, Vec<Bytes>)> {
+pub(super) fn whole(graph: &ir::Graph, state: &[Tensor]) -> Result<(Description, Vec<Bytes>)> {
     let mut writer = Writer::default();
-    let state = graph.state.iter().map(|value| Ok(writer.array(&value.to_array()?)));
-    let state = state.collect::<Result<Json>>()?;
-    let description =
-        json!({ "metadata": graph.metadata(), "state": state, "graph": writer.graph(graph.ir())? });
-    Ok((description, writer.tensors))
+    let state = state.iter().map(|value| Ok(writer.array(&value.to_array()?)));
+    let (state, metadata) = (state.collect::<Result<_>>()?, graph.metadata.clone());
+    Ok((Description { graph: writer.graph(graph)?, metadata, state }, writer.tensors))
 }
 
 #[derive(Default)]
@@ -28,91 +26,99 @@ struct Writer {
 }
 
 impl Writer {
-    fn array(&mut self, array: &Array) -> Json {
+    fn array(&mut self, array: &Array) -> schema::Array {
         let bytes = array.bytes();
         let offset = *self.offsets.entry(bytes.identity()).or_insert_with(|| {
             self.tensors.push(bytes.clone());
             let end = self.end + bytes.len().next_multiple_of(ALIGNMENT);
             std::mem::replace(&mut self.end, end)
         });
-        json!([array.dtype().spelling(), array.shape(), offset])
+        schema::Array(Name(array.dtype()), array.shape().to_vec(), offset)
     }
 
-    fn graph(&mut self, graph: &ir::Graph) -> Result<Json> {
-        let ports = |ports: &[Port]| {
-            Json::from_iter(ports.iter().map(|port| json!([port.name, port.value.position()])))
-        };
+    fn graph(&mut self, graph: &ir::Graph) -> Result<schema::Graph> {
+        let port = |port: &Port| schema::Port(port.name.clone(), port.value.position());
         let nodes = graph.nodes().iter().map(|node| {
-            let operands = Json::from_iter(node.operands.iter().map(|value| value.position()));
-            Ok(json!([self.op(&node.op)?, operands, *node.origin]))
+            let operands = node.operands.iter().map(|value| value.position()).collect();
+            Ok(schema::Node(self.op(&node.op)?, operands, node.origin.to_string()))
         });
         let guards = graph.guards.iter().map(|guard| {
-            let kind = match guard.condition {
-                Condition::Equal(..) => "equal",
-                Condition::AtMost(..) => "at_most",
-                Condition::BroadcastsTo(..) => "broadcasts_to",
-            };
-            let [a, b] = guard.condition.dims().map(dim);
-            json!([kind, a, b, *guard.message])
+            let ([a, b], message) = (guard.condition.dims().map(dim), guard.message.to_string());
+            match guard.condition {
+                Condition::Equal(..) => schema::Guard::Equal { a, b, message },
+                Condition::AtMost(..) => schema::Guard::AtMost { a, b, message },
+                Condition::BroadcastsTo(..) => schema::Guard::BroadcastsTo { a, b, message },
+            }
         });
-        let (nodes, guards) = (nodes.collect::<Result<Json>>()?, Json::from_iter(guards));
-        Ok(
-            json!({ "nodes": nodes, "inputs": ports(&graph.inputs), "outputs": ports(&graph.outputs), "guards": guards }),
-        )
+        Ok(schema::Graph {
+            guards: guards.collect(),
+            inputs: graph.inputs.iter().map(port).collect(),
+            nodes: nodes.collect::<Result<_>>()?,
+            outputs: graph.outputs.iter().map(port).collect(),
+        })
     }
 
-    fn op(&mut self, op: &Op) -> Result<Json> {
-        Ok(match op {
-            Op::Input(position, own) => json!(["input", position, ty(own)]),
-            Op::Constant(array) => json!(["constant", self.array(array)]),
-            Op::Sizes(sizes) => json!(["sizes", dims(sizes)]),
-            Op::Iota(size) => json!(["iota", dim(size)]),
-            Op::DefineSize(size) => json!(["define_size", symbol(size)]),
-            Op::RandomKey { stream } => json!(["random_key", stream]),
-            Op::Unary(function) => json!(["unary", function.spelling()]),
-            Op::Binary(function) => json!(["binary", function.spelling()]),
-            Op::Compare(comparison) => json!(["compare", comparison.spelling()]),
-            Op::Select => json!(["select"]),
-            Op::Cast(dtype) => json!(["cast", dtype.spelling()]),
-            Op::Demote(dtype) => json!(["demote", dtype.spelling()]),
-            Op::Bitcast(dtype) => json!(["bitcast", dtype.spelling()]),
-            Op::Reshape(shape) => json!(["reshape", dims(shape)]),
-            Op::Permute(order) => json!(["permute", order]),
-            Op::Broadcast(shape) => json!(["broadcast", dims(shape)]),
-            Op::Slice { axis, start, step, size } => {
-                json!(["slice", axis, dim(start), step, dim(size)])
+    fn op(&mut self, op: &Op) -> Result<schema::Op> {
+        use schema::Op as Stored;
+        Ok(match *op {
+            Op::Input(position, ref own) => Stored::Input { position, ty: ty(own) },
+            Op::Constant(ref array) => Stored::Constant { array: self.array(array) },
+            Op::Sizes(ref sizes) => Stored::Sizes { sizes: dims(sizes) },
+            Op::Iota(ref size) => Stored::Iota { size: dim(size) },
+            Op::DefineSize(ref size) => Stored::DefineSize { size: symbol(size) },
+            Op::RandomKey { stream } => Stored::RandomKey { stream },
+            Op::Unary(function) => Stored::Unary { function: Name(function) },
+            Op::Binary(function) => Stored::Binary { function: Name(function) },
+            Op::Compare(comparison) => Stored::Compare { comparison: Name(comparison) },
+            Op::Select => Stored::Select {},
+            Op::Cast(dtype) => Stored::Cast { dtype: Name(dtype) },
+            Op::Demote(dtype) => Stored::Demote { dtype: Name(dtype) },
+            Op::Bitcast(dtype) => Stored::Bitcast { dtype: Name(dtype) },
+            Op::Reshape(ref shape) => Stored::Reshape { shape: dims(shape) },
+            Op::Permute(ref order) => Stored::Permute { order: order.clone() },
+            Op::Broadcast(ref shape) => Stored::Broadcast { shape: dims(shape) },
+            Op::Slice { axis, ref start, step, ref size } => {
+                Stored::Slice { axis, start: dim(start), step, size: dim(size) }
             }
-            Op::Pad { axis, before, after, between } => {
-                json!(["pad", axis, dim(before), dim(after), between])
+            Op::Pad { axis, ref before, ref after, between } => {
+                Stored::Pad { axis, before: dim(before), after: dim(after), between }
             }
-            Op::Windows { axis, window: own } => json!(["windows", axis, window(own)]),
-            Op::Concat(axis) => json!(["concat", axis]),
-            Op::UpdateSlice(starts) => json!(["update_slice", dims(starts)]),
-            Op::Reduce(reduction, axes) => json!(["reduce", reduction.spelling(), axes]),
-            Op::Scan(reduction) => json!(["scan", reduction.spelling()]),
-            Op::ArgSort { descending } => json!(["argsort", descending]),
-            Op::MatMul { accumulator } => json!(["matmul", accumulator.spelling()]),
-            Op::Conv(conv) => {
-                let windows = Json::from_iter(conv.windows.iter().map(window));
-                let padding = Json::from_iter(
-                    conv.padding.iter().map(|(before, after)| json!([dim(before), dim(after)])),
-                );
-                json!(["conv", windows, padding, conv.groups, conv.accumulator.spelling()])
+            Op::Windows { axis, window: ref own } => Stored::Windows { axis, window: window(own) },
+            Op::Concat(axis) => Stored::Concat { axis },
+            Op::UpdateSlice(ref starts) => Stored::UpdateSlice { starts: dims(starts) },
+            Op::Reduce(reduction, ref axes) => {
+                Stored::Reduce { reduction: Name(reduction), axes: axes.clone() }
             }
-            Op::Gather => json!(["gather"]),
-            Op::Scatter(None) => json!(["scatter"]),
-            Op::Scatter(Some(reduction)) => json!(["scatter", reduction.spelling()]),
-            Op::Dequantize(encoding) => json!(["dequantize", encoding.spelling()]),
-            Op::Quantize => json!(["quantize"]),
-            Op::If { bodies, results } => {
-                json!(["if", self.graph(&bodies[0])?, self.graph(&bodies[1])?, types(results)])
-            }
-            Op::While(body) => json!(["while", self.graph(body)?]),
-            Op::Call(call) => {
-                let attributes = str::from_utf8(&call.attributes).map_err(Error::new)?;
-                json!(["call", call.name, attributes, types(&call.results), call.pure])
-            }
-            Op::Result(position) => json!(["result", position]),
+            Op::Scan(reduction) => Stored::Scan { reduction: Name(reduction) },
+            Op::ArgSort { descending } => Stored::ArgSort { descending },
+            Op::MatMul { accumulator } => Stored::MatMul { accumulator: Name(accumulator) },
+            Op::Conv(ref conv) => Stored::Conv {
+                windows: conv.windows.iter().map(window).collect(),
+                padding: conv
+                    .padding
+                    .iter()
+                    .map(|(before, after)| (dim(before), dim(after)))
+                    .collect(),
+                groups: conv.groups,
+                accumulator: Name(conv.accumulator),
+            },
+            Op::Gather => Stored::Gather {},
+            Op::Scatter(reduction) => Stored::Scatter { reduction: reduction.map(Name) },
+            Op::Dequantize(encoding) => Stored::Dequantize { encoding: Name(encoding) },
+            Op::Quantize => Stored::Quantize {},
+            Op::If { ref bodies, ref results } => Stored::If {
+                if_true: self.graph(&bodies[0])?,
+                if_false: self.graph(&bodies[1])?,
+                results: results.iter().map(ty).collect(),
+            },
+            Op::While(ref body) => Stored::While { body: self.graph(body)? },
+            Op::Call(ref call) => Stored::Call {
+                name: call.name.clone(),
+                attributes: String::from_utf8(call.attributes.clone()).map_err(Error::new)?,
+                results: call.results.iter().map(ty).collect(),
+                pure: call.pure,
+            },
+            Op::Result(position) => Stored::Result { position },
             Op::Contiguous | Op::Tiled(_) => {
                 bail!("{op} is the compiler's own, and cannot be saved")
             }
@@ -120,49 +126,49 @@ impl Writer {
     }
 }
 
-fn window(window: &Window) -> Json {
-    json!([dim(&window.taps), window.stride, window.dilation])
+fn window(window: &Window) -> schema::Window {
+    schema::Window(dim(&window.taps), window.stride, window.dilation)
 }
 
-fn ty(ty: &TensorType) -> Json {
-    json!([ty.dtype.spelling(), dims(&ty.shape)])
+fn ty(ty: &TensorType) -> schema::Type {
+    schema::Type(Name(ty.dtype), dims(&ty.shape))
 }
 
-fn types(types: &[TensorType]) -> Json {
-    types.iter().map(ty).collect()
-}
-
-fn dims(sizes: &[Dim]) -> Json {
+fn dims(sizes: &[Dim]) -> Vec<Size> {
     sizes.iter().map(dim).collect()
 }
 
-/// A number, an atom, or a sum of a number and products of a number and atoms.
-fn dim(size: &Dim) -> Json {
-    let product =
-        |term: &ir::Term| json!([term.coefficient, Json::from_iter(term.factors.iter().map(atom))]);
+fn formula(formula: Formula) -> Size {
+    Size::Formula(Box::new(formula))
+}
+
+fn dim(size: &Dim) -> Size {
+    let product = |term: &ir::Term| (term.coefficient, term.factors.iter().map(atom).collect());
     match (size.as_const(), size.as_atom()) {
-        (Some(number), _) => json!(number),
+        (Some(number), _) => Size::Number(number),
         (_, Some(only)) => atom(only),
-        _ => json!(["sum", size.constant(), Json::from_iter(size.terms().iter().map(product))]),
+        _ => formula(Formula::Sum {
+            constant: size.constant(),
+            terms: size.terms().iter().map(product).collect(),
+        }),
     }
 }
 
-fn atom(atom: &Atom) -> Json {
+fn atom(atom: &Atom) -> Size {
     match atom {
         Atom::Symbol(size) => symbol(size),
-        Atom::Div(a, b) => json!(["div", dim(a), dim(b)]),
-        Atom::Min(a, b) => json!(["min", dim(a), dim(b)]),
-        Atom::Max(a, b) => json!(["max", dim(a), dim(b)]),
-        Atom::Broadcast(a, b) => json!(["broadcast", dim(a), dim(b)]),
-        // A valid graph has no loop variable.
-        Atom::Index(_) => Json::Null,
+        Atom::Div(a, b) => formula(Formula::Div { a: dim(a), b: dim(b) }),
+        Atom::Min(a, b) => formula(Formula::Min { a: dim(a), b: dim(b) }),
+        Atom::Max(a, b) => formula(Formula::Max { a: dim(a), b: dim(b) }),
+        Atom::Broadcast(a, b) => formula(Formula::Broadcast { a: dim(a), b: dim(b) }),
+        Atom::Index(_) => unreachable!("a verified graph has no loop variable"),
     }
 }
 
-fn symbol(size: &Symbol) -> Json {
-    if size.is_late() {
-        json!(["late", size.name(), size.bound().map(dim)])
-    } else {
-        json!(size.name())
+fn symbol(size: &Symbol) -> Size {
+    let name = size.name().to_owned();
+    match size.is_late() {
+        true => formula(Formula::Late { name, bound: size.bound().map(dim) }),
+        false => Size::Named(name),
     }
 }

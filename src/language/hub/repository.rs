@@ -234,7 +234,7 @@ fn is_whole(folder: &Path, files: &[String], marker: &Path) -> bool {
         return files.iter().all(|file| folder.join(file).exists());
     }
     let is_whole = files.iter().all(|file| {
-        let contents = Bytes::load(&folder.join(file), Access::Snapshot);
+        let contents = Bytes::load(&folder.join(file), FileAccess::Snapshot);
         contents.is_ok_and(|contents| verify::format(file, &contents, false).is_ok())
     });
     if is_whole {

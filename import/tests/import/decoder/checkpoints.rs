@@ -17,7 +17,7 @@ fn weights_are_mapped_and_keep_their_type() {
     let file = tiny.write_gguf(&folder.path().join("a.gguf"), Storage::Blocks(Encoding::Q5_0));
     let shards = tiny.write_folder(folder.path(), DType::BF16, 2);
     for (path, dtype) in [(file, WeightType::Q5_0), (shards, WeightType::Bf16)] {
-        let checkpoint = Checkpoint::open_with(&path, tensorkiln_ir::Access::Map).unwrap();
+        let checkpoint = Checkpoint::open_with(&path, tensorkiln_ir::FileAccess::Map).unwrap();
         assert!(checkpoint.tensors().values().all(|tensor| tensor.bytes.is_mapped()));
         let list = NodeList::of_checkpoint(&checkpoint).unwrap();
         assert_eq!((list.nodes[1].kernel_dtype, list.buffer("w2").unwrap().dtype), (dtype, dtype));
