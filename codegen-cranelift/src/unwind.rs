@@ -49,7 +49,16 @@ pub(crate) fn write_with_tables(
     });
     if !is_mach_o {
         for (offset, symbol) in starts {
-            relocate(&mut object, (section, offset as u64), RelocationKind::Relative, symbol, 0)?;
+            // Through its section, since another library could take the place of an exported name.
+            let place = object.symbol_section_and_offset(symbol);
+            let (text, start) = place.ok_or_else(|| failed("a function has no section"))?;
+            relocate(
+                &mut object,
+                (section, offset as u64),
+                RelocationKind::Relative,
+                text,
+                start as i64,
+            )?;
         }
         return object.write().map_err(failed);
     }
