@@ -6,9 +6,10 @@ mod xor {
 
 fn main() -> Result<(), &'static str> {
     let points = [[0.0, 0.0], [0.0, 1.0], [1.0, 0.0], [1.0, 1.0]];
-    let (mut answers, mut arena) = ([0.0; 4], xor::Arena::default());
-    xor::run([points.len() as i64], points.as_flattened(), &mut answers, &mut arena)?;
-    for ([a, b], answer) in points.iter().zip(answers) {
+    let mut session = xor::Session::new();
+    let inputs = xor::Inputs { input: points.as_flattened() };
+    let outputs = session.run(xor::Dims { batch: points.len() }, inputs)?;
+    for ([a, b], answer) in points.iter().zip(outputs.output.iter()) {
         println!("{a} xor {b} = {answer}");
     }
     Ok(())
