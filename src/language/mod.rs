@@ -41,7 +41,7 @@ pub use generate::{End, Token, Tokens};
 pub use hub::Hub;
 pub use sampling::Sampling;
 use tensorkiln_import::decoder::{Checkpoint, NodeList};
-use tensorkiln_ir::{Access, ensure};
+use tensorkiln_ir::{FileAccess, ensure};
 
 use self::engine::Engine;
 use self::vocabulary::Vocabulary;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use tensorkiln_import::decoder::{Hyperparameters, read_json, shard_names};
 use tensorkiln_import::onnx;
-use tensorkiln_ir::{Access, Bytes, bail, ensure};
+use tensorkiln_ir::{Bytes, FileAccess, bail, ensure};
 
 use super::{Hub, Progress, is_plain, verify};
 use crate::language::folder_vocabulary::{OPTIONAL_FILES, TOKENIZER};
@@ -73,7 +73,7 @@ fn checkpoint_files(folder: &Path) -> Option<Vec<String>> {
 fn companions(folder: &Path, file: &str) -> Result<Vec<String>> {
     let Some(stem) = file.strip_suffix(".gguf") else {
         // Only the names in it are read, so it is not worth a copy.
-        let (path, access) = (folder.join(file), Access::Map);
+        let (path, access) = (folder.join(file), FileAccess::Map);
         let paths =
             onnx::Model::from_file(Bytes::load(&path, access)?, &path, access)?.external_paths();
         let names = paths.iter().map(|path| {

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tensorkiln_ir::{Access, Bytes, ensure};
+use tensorkiln_ir::{Bytes, FileAccess, ensure};
 
 use super::client::{self, Answer, Failure};
 use super::repository::{Repository, at, remove};
@@ -129,7 +129,7 @@ fn check(
         );
     }
     // The repository's lock keeps others from the file.
-    let contents = Bytes::load(path, Access::Map)?;
+    let contents = Bytes::load(path, FileAccess::Map)?;
     let is_hashed = tag.map_or(Ok(false), |tag| verify::hash(&contents, &tag))?;
     ensure!(
         is_hashed || is_framed || length.is_some(),
