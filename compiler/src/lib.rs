@@ -1,17 +1,26 @@
 //! Internal to tensorkiln, with no stable interface: the passes from a graph to a program.
 
+mod bind;
+mod emit;
 mod entry;
-mod evidence;
 mod fuse;
+mod fused;
+mod kernels;
+mod layout;
 mod lower;
-mod microkernel;
-mod passes;
+pub mod optimize;
+mod rewrite;
 mod schedule;
-mod sizes;
-mod weights;
+mod stage;
+#[cfg(test)]
+mod tests;
+mod vectorize;
 
-pub use microkernel::blocks::PANELS as BLOCK_PANELS;
-use tensorkiln_ir::{Cpu, Graph, Program, Result, Target};
+use std::fmt::Display;
+
+pub use kernels::blocks::PANELS as BLOCK_PANELS;
+pub use layout::Layout;
+use tensorkiln_ir::{Graph, Program, Result, Target};
 
 /// Choices that change the program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -29,61 +38,72 @@ pub struct Options {
 /// Calls its second argument once with each number below its first, on any threads.
 pub type Share<'a> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync));
 
-fn in_turn(count: usize, work: &(dyn Fn(usize) + Sync)) {
-    (0..count).for_each(work);
+/// What a caller can do while a graph is compiled.
+#[derive(Clone, Copy)]
+pub struct Hooks<'a> {
+    /// Kernels are lowered through this.
+    pub share: Share<'a>,
+    /// Gets each pass's name and result.
+    pub observe: &'a dyn Fn(&str, &dyn Display),
 }
 
-/// Compiles `graph` for `target`, on the calling thread.
-pub fn compile(graph: &Graph, target: &Target, options: &Options) -> Result<Program> {
-    compile_on(graph, target, options, &in_turn)
+impl Default for Hooks<'_> {
+    fn default() -> Self {
+        Self { share: &|count, work| (0..count).for_each(work), observe: &|_, _| {} }
+    }
 }
 
-/// Compiles `graph` for `target`. Its kernels are lowered through `share`.
-pub fn compile_on(
+/// Runs one pass in a `tracing` span of its name, and shows its result, or a part of that, to the hooks.
+macro_rules! pass {
+    ($hooks:expr, $name:literal, $pass:expr $(, .$part:ident)?) => {{
+        let result = {
+            let _span = tracing::info_span!($name).entered();
+            $pass
+        };
+        ($hooks.observe)($name, &result$(.$part)?);
+        result
+    }};
+}
+
+/// Compiles `graph` to code for `target` and weights in `layout`.
+pub fn compile(
     graph: &Graph,
+    layout: &Layout,
     target: &Target,
     options: &Options,
-    share: Share<'_>,
+    hooks: Hooks,
 ) -> Result<Program> {
-    let graph = optimize(graph, &target.cpu, options.strict)?;
-    // Fuses each body as it comes to it, and then lowers the kernels.
-    let program = schedule::schedule(&graph, target, options, true, share)?;
-    Ok(entry::add_entry(schedule::plan_arena(program), target.cpu, options))
+    let graph = pass!(hooks, "optimize", optimize(graph, layout, options.strict, hooks)?);
+    let fused = pass!(hooks, "fuse", fuse::fuse(&graph, layout, true)?);
+    // Before lowering, since equal kernels are found by their records.
+    let bound = pass!(hooks, "bind", bind::bind(fused)?);
+    let lowered = pass!(hooks, "lower", lower::lower(&bound, target, hooks.share)?);
+    let program = pass!(hooks, "schedule", schedule::schedule(bound, lowered, options));
+    Ok(pass!(hooks, "entry", entry::add_entry(program, target.cpu, options), .module))
+}
+
+/// The passes from graph to graph.
+pub fn optimize(graph: &Graph, layout: &Layout, strict: bool, hooks: Hooks) -> Result<Graph> {
+    use optimize::*;
+    let mut graph = {
+        let graph = pass!(hooks, "expand_blocks", expand_blocks(graph, layout)?);
+        // Before constants are folded, which would hide that weights are 8 bits wide.
+        let graph = pass!(hooks, "multiply_in_integers", multiply_in_integers(&graph, strict)?);
+        // Early, while each rounding of the graph's own is still a node of its own.
+        let graph = pass!(hooks, "widen_halves", widen_halves(&graph, strict)?);
+        pass!(hooks, "simplify", simplify(&graph)?)
+    };
+    graph = pass!(hooks, "choose_layouts", choose_layouts(&graph, layout, strict)?);
+    graph = pass!(hooks, "pack_weights", pack_weights(&graph, layout)?);
+    let graph = pass!(hooks, "split_long_nodes", split_long_nodes(&graph)?);
+    Ok(pass!(hooks, "isolate", isolate(&graph)?))
 }
 
 /// Compiles the recipe of a blob. Its products are not packed, so it needs no recipe in turn.
 pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
-    let options = Options::default();
-    let graph = passes::isolate(&*passes::split_long_nodes(graph)?)?;
-    let program = schedule::schedule(&graph, target, &options, false, &in_turn)?;
-    Ok(entry::add_entry(schedule::plan_arena(program), target.cpu, &options))
-}
-
-/// The passes from graph to graph. They see only the processor, so that every back end gets the
-/// same weights.
-fn optimize(graph: &Graph, cpu: &Cpu, strict: bool) -> Result<Graph> {
-    let mut graph = {
-        let expanded = passes::expand_blocks(graph, cpu)?;
-        // Early, while each rounding of the graph's own is still a node of its own.
-        let widened = passes::widen_halves(&expanded, strict)?;
-        passes::simplify(&widened)?
-    };
-    // Before fusion, so that the permutations it inserts are absorbed.
-    graph = passes::choose_layouts(&graph, cpu, strict)?;
-    graph = passes::pack_weights(&graph, cpu)?;
-    passes::isolate(&*passes::split_long_nodes(&graph)?)
-}
-
-/// The graph after the passes that rewrite it, and the text of the kernels that it is fused into.
-pub fn explain(graph: &Graph, target: &Target, options: &Options) -> Result<(Graph, String)> {
-    let graph = optimize(graph, &target.cpu, options.strict)?;
-    let (mut text, mut pending) = (String::new(), vec![&graph]);
-    while let Some(body) = pending.pop() {
-        let kernels = fuse::fuse(body, &target.cpu, &weights::precomputed(body, true));
-        text.extend(kernels.iter().map(|kernel| format!("{kernel}\n")));
-        pending.extend(
-            body.nodes().iter().flat_map(|node| node.op.bodies()).map(|body| &**body).rev(),
-        );
-    }
-    Ok((graph, text))
+    let (graph, options) =
+        (optimize::isolate(&*optimize::split_long_nodes(graph)?)?, Options::default());
+    let bound = bind::bind(fuse::fuse(&graph, &Layout::for_isa(target.cpu.isa), false)?)?;
+    let lowered = lower::lower(&bound, target, Hooks::default().share)?;
+    Ok(entry::add_entry(schedule::schedule(bound, lowered, &options), target.cpu, &options))
 }

@@ -1,18 +1,19 @@
 //! The text of each stage after the graph.
 
+use std::cell::OnceCell;
+use std::fmt::Display;
+
 use tensorkiln_ir::{Error, Graph, Result};
 
 use crate::backend::Backend;
-use crate::lower::lower;
+use crate::lower::lower_observed;
 use crate::options::Options;
 
 /// A stage to print.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Listing {
-    /// The program's actions.
-    Sequence,
-    /// Kernel IR.
-    Kernels,
+    /// The result of the compiler's pass of this name.
+    After(&'static str),
     /// The IR of this name, such as `clif`, from the options' back end if it has that IR, and else
     /// from the first that does.
     BackendIr(&'static str),
@@ -31,16 +32,19 @@ pub fn listing(graph: &Graph, options: &Options, listing: Listing) -> Result<Str
         _ => options.backend,
     };
     let options = Options { backend, ..options.clone() };
-    let (program, isa) = (lower(graph, &options)?, options.target()?.cpu.isa);
+    let (target, result) = (options.target()?, OnceCell::new());
+    let observe = |pass: &str, yielded: &dyn Display| {
+        if matches!(listing, Listing::After(wanted) if wanted == pass) {
+            result.get_or_init(|| yielded.to_string());
+        }
+    };
+    let threads = options.settings.threads;
+    let program = lower_observed(threads, graph, &target, &options.for_compiler(), &observe)?;
     match listing {
-        Listing::Sequence => Ok(program.to_string()),
-        Listing::Kernels => Ok(program.module.to_string()),
-        Listing::BackendIr(_) => backend.generator().ir(&program.module, isa),
-        Listing::Assembly => backend.generator().assembly(&program.module, isa),
+        Listing::After(pass) => {
+            result.into_inner().ok_or_else(|| Error::new(format!("no pass is called {pass}")))
+        }
+        Listing::BackendIr(_) => backend.generator().ir(&program.module, target.cpu.isa),
+        Listing::Assembly => backend.generator().assembly(&program.module, target.cpu.isa),
     }
-}
-
-/// The graph after the passes that rewrite it, and the text of the kernels that it is fused into.
-pub fn explain(graph: &Graph, options: &Options) -> Result<(Graph, String)> {
-    tensorkiln_compiler::explain(graph, &options.target()?, &options.for_compiler())
 }

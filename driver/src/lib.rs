@@ -19,7 +19,7 @@ mod workers;
 
 pub use backend::Backend;
 pub use cache::{Cache, DEFAULT_CACHE_BYTES};
-pub use inspect::{Listing, explain, listing};
+pub use inspect::{Listing, listing};
 pub use jit::load;
 pub use lower::lower;
 pub use options::Options;

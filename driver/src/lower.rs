@@ -1,5 +1,8 @@
 //! From a graph to a program: the compiler, run on the runtime's pool.
 
+use std::fmt::Display;
+
+use tensorkiln_compiler::{Hooks, Layout};
 use tensorkiln_ir::{ErrorKind, Graph, Program, Result, Target};
 use tensorkiln_runtime as runtime;
 
@@ -30,13 +33,25 @@ pub(crate) fn lower_on(
     target: &Target,
     options: &tensorkiln_compiler::Options,
 ) -> Result<Program> {
+    lower_observed(threads, graph, target, options, &|_, _| {})
+}
+
+/// As [`lower_on`]. `observe` gets each pass's name and result.
+pub(crate) fn lower_observed(
+    threads: usize,
+    graph: &Graph,
+    target: &Target,
+    options: &tensorkiln_compiler::Options,
+    observe: &dyn Fn(&str, &dyn Display),
+) -> Result<Program> {
     let _span = tracing::info_span!("graph_to_program", nodes = graph.nodes().len()).entered();
     require_memory(graph.nodes().len() * BYTES_PER_NODE)?;
     let share = |count: usize, work: &(dyn Fn(usize) + Sync)| {
         let threads = if count < PARALLEL_KERNELS { 1 } else { threads };
         runtime::pool::map(threads, (0..count).collect(), work);
     };
-    verified(tensorkiln_compiler::compile_on(graph, target, options, &share)?)
+    let (layout, hooks) = (Layout::for_isa(target.cpu.isa), Hooks { share: &share, observe });
+    verified(tensorkiln_compiler::compile(graph, &layout, target, options, hooks)?)
 }
 
 /// Only builds with debug assertions pay for the verifier.

@@ -113,16 +113,19 @@ impl fmt::Display for Encoding {
     }
 }
 
-/// Rounds each block of `f32` activations to what 8 bits and one scale can hold.
-///
-/// The scale is the block's greatest magnitude over 127, and at least the least normal number.
-/// A block with a NaN or an infinity becomes NaN.
+/// A block's greatest magnitude over 127, and at least the least normal number. It is NaN for a block
+/// with a NaN or an infinity.
+pub fn activation_scale(block: &[f32]) -> f32 {
+    let greatest = block.iter().fold(0.0f32, |greatest, value| greatest.max(value.abs()));
+    let finite = block.iter().all(|value| value.is_finite());
+    if finite { (greatest / 127.0).max(f32::MIN_POSITIVE) } else { f32::NAN }
+}
+
+/// Rounds each block of `f32` activations to what 8 bits and its [`activation_scale`] can hold.
 pub fn quantize(activations: &Array) -> Result<Array> {
     let mut values = activations.to_vec::<f32>()?;
     for block in values.chunks_mut(ACTIVATION_BLOCK) {
-        let greatest = block.iter().fold(0.0f32, |greatest, value| greatest.max(value.abs()));
-        let finite = block.iter().all(|value| value.is_finite());
-        let scale = if finite { (greatest / 127.0).max(f32::MIN_POSITIVE) } else { f32::NAN };
+        let scale = activation_scale(block);
         block.iter_mut().for_each(|value| *value = (*value / scale).round_ties_even() * scale);
     }
     Array::from_vec(values, activations.shape())

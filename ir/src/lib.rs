@@ -17,6 +17,7 @@ pub mod limits;
 mod object;
 pub mod params;
 pub mod program;
+mod structural;
 pub mod target;
 
 pub use array::{Array, Element};
@@ -29,4 +30,5 @@ pub use file::{FileAccess, FileVersion};
 pub use graph::{Graph, Node, Op, Origin, TensorType, Value};
 pub use object::ObjectPlan;
 pub use program::Program;
+pub use structural::Structural;
 pub use target::{Cpu, Isa, Target};

@@ -144,9 +144,8 @@ impl Builder {
         }
         // Added on trial, so that the shortcuts below see only well-typed nodes.
         let trial = self.graph.push(key.0.clone(), operands, &self.origin)?;
-        let is_identity = self.is_identity(&self.graph[trial]);
         let ty = self.graph.split_off(trial.position()).remove(0).ty;
-        if is_identity {
+        if self.graph.is_identity(&key.0, operands) {
             return Ok(operands[0]);
         }
         if !self.is_literal
@@ -159,19 +158,6 @@ impl Builder {
             self.known_nodes.insert(key, value);
         }
         Ok(value)
-    }
-
-    fn is_identity(&self, node: &Node) -> bool {
-        let keeps_order = match &node.op {
-            Op::Reshape(_) | Op::Broadcast(_) | Op::Cast(_) | Op::Bitcast(_) => true,
-            Op::Permute(order) => order.is_sorted(),
-            Op::Slice { start, step, .. } => *start == 0 && *step == 1,
-            Op::Pad { before, after, between, .. } => *before == 0 && *after == 0 && *between == 0,
-            Op::Concat(_) => node.operands.len() == 1,
-            Op::Reduce(_, axes) => axes.is_empty(),
-            _ => false,
-        };
-        keeps_order && *self.ty(node.operands[0]) == node.ty
     }
 
     /// Removes and returns the nodes from position `start` on.

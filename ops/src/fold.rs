@@ -12,8 +12,7 @@ use tensorkiln_ir::{Array, DType, Dim, Op, Result, Scalar, TensorType, Value};
 use crate::Builder;
 
 pub(crate) fn is_small(ty: &TensorType) -> bool {
-    let count = |count: usize, size: &Dim| count.checked_mul(size.as_usize()?);
-    ty.shape.iter().try_fold(1, count).is_some_and(|count| count <= MAX_FOLDED_ELEMENTS)
+    ty.has_at_most(MAX_FOLDED_ELEMENTS)
 }
 
 fn holds_sizes(dtype: DType) -> bool {
@@ -23,16 +22,7 @@ fn holds_sizes(dtype: DType) -> bool {
 impl Builder {
     /// The contents of `x`, if it is small and known.
     pub fn as_small_constant(&self, x: Value) -> Option<Array> {
-        let node = &self.graph[x];
-        match &node.op {
-            _ if !is_small(&node.ty) => None,
-            Op::Constant(array) => Some(array.clone()),
-            Op::Iota(_) => evaluate(&node.op, &[], &node.ty).ok(),
-            Op::Broadcast(_) => {
-                evaluate(&node.op, &[&self.as_small_constant(node.operands[0])?], &node.ty).ok()
-            }
-            _ => None,
-        }
+        self.graph.small_constant(x, MAX_FOLDED_ELEMENTS)
     }
 
     /// The one value of all elements of `x`, if it is a view of a constant with one element.
@@ -91,11 +81,7 @@ impl Builder {
             _ if !is_small(ty) || op.results().is_some() => return Ok(None),
             _ => {}
         }
-        let constants = operands.iter().map(|&x| self.as_small_constant(x));
-        // A node that cannot be evaluated stays, to be a fault only if it runs.
-        if let Some(constants) = constants.collect::<Option<Vec<_>>>()
-            && let Ok(array) = evaluate(op, &constants.iter().collect::<Vec<_>>(), ty)
-        {
+        if let Some(array) = self.graph.fold(op, operands, ty, MAX_FOLDED_ELEMENTS) {
             return self.constant(array).map(Some);
         }
         let is_final = matches!(op, Op::Sizes(_))

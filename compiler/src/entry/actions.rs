@@ -3,14 +3,16 @@
 use std::mem::offset_of;
 
 use tensorkiln_ir::abi::Host;
-use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, Inst, Lane, Memory, Type, Var};
+use tensorkiln_ir::kernel::{
+    Access, Builder, Callee, CompareOp, ControlFlow, Inst, Lane, Memory, Type, Var,
+};
 use tensorkiln_ir::program::{Action, Buffer, Call, Place};
 use tensorkiln_ir::{Dim, TensorType};
 
 use super::Shared;
 use super::host::{field, release};
 use super::threads::{SPREAD, STOPPED};
-use crate::sizes::Sizes;
+use crate::emit::SizeVars;
 
 /// The most actions of one function. A longer sequence is cut, so that compiling stays linear.
 const PART_ACTIONS: usize = 512;
@@ -32,7 +34,7 @@ pub struct Part<'s, 'a> {
     pub shared: &'s mut Shared<'a>,
     pub b: Builder,
     pub host: Var,
-    pub sizes: Sizes,
+    pub sizes: SizeVars,
     /// The entry function's parameters, and the frame.
     parameters: [Var; 8],
     /// The stack slot that holds a kernel's arguments, and how many it has room for.

@@ -4,7 +4,9 @@ use std::mem::offset_of;
 
 use tensorkiln_ir::abi::{Finding, Host};
 use tensorkiln_ir::graph::Condition;
-use tensorkiln_ir::kernel::{Access, BinaryOp, Builder, CompareOp, Inst, Lane, Type, Var};
+use tensorkiln_ir::kernel::{
+    Access, BinaryOp, Builder, CompareOp, ControlFlow, Inst, Lane, Type, Var,
+};
 use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
 use tensorkiln_ir::program::{Buffer, Call, Place};
 use tensorkiln_ir::{Atom, Dim, Symbol};
@@ -39,7 +41,7 @@ impl Part<'_, '_> {
     fn fail_with(&mut self, condition: Var, status: i64, finding: Finding, numbers: [Var; 2]) {
         let (status, host) = (self.b.constant(Type::I32, status as u64), self.host);
         self.b.when(condition, |b| {
-            crate::evidence::leave(b, host, finding, numbers);
+            crate::emit::evidence::leave(b, host, finding, numbers);
             b.fail(status);
         });
     }

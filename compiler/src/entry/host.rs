@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use tensorkiln_ir::abi::{EnvFuncCall, Host, View};
-use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, Inst, Type, Var};
+use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, ControlFlow, Inst, Type, Var};
 use tensorkiln_ir::program::{Buffer, Place};
 use tensorkiln_ir::{Dim, TensorType};
 

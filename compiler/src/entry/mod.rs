@@ -10,7 +10,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
-use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, Function, Module, Type};
+use tensorkiln_ir::kernel::{
+    Access, Builder, Callee, CompareOp, ControlFlow, Function, Module, Type,
+};
 use tensorkiln_ir::program::{Action, Buffer, Place};
 use tensorkiln_ir::{Cpu, Program, Symbol, abi};
 
@@ -18,7 +20,7 @@ use self::actions::Part;
 use crate::Options;
 
 /// What changes while a program runs, kept in one block of the entry function's stack.
-struct Frame {
+struct EntryFrame {
     /// The offsets of the late sizes.
     sizes: Rc<FxHashMap<Symbol, usize>>,
     /// The offsets of the addresses that the host gave. Temporaries come first, then scratch.
@@ -29,7 +31,7 @@ struct Frame {
     bytes: usize,
 }
 
-impl Frame {
+impl EntryFrame {
     fn of(program: &Program) -> Self {
         let allocated = |output: bool| {
             let wanted =
@@ -77,7 +79,7 @@ struct Shared<'a> {
     program: &'a Program,
     cpu: Cpu,
     options: &'a Options,
-    frame: Frame,
+    frame: EntryFrame,
     module: Module,
     faults: Vec<String>,
     /// The calls emitted so far.
@@ -101,12 +103,13 @@ impl Shared<'_> {
     }
 }
 
+/// `program` with the functions that a caller calls.
 pub fn add_entry(mut program: Program, cpu: Cpu, options: &Options) -> Program {
     let mut shared = Shared {
         program: &program,
         cpu,
         options,
-        frame: Frame::of(&program),
+        frame: EntryFrame::of(&program),
         module: Module::default(),
         faults: Vec::new(),
         calls: 0,

@@ -1,29 +1,31 @@
 //! The functions that tell a caller, from the sizes of a call, how much memory it takes.
 
-use tensorkiln_ir::kernel::{Access, Builder, CompareOp, Function, Lane, Module, Type, Var};
+use tensorkiln_ir::kernel::{
+    Access, Builder, CompareOp, ControlFlow, Function, Lane, Module, Type, Var,
+};
 use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
 use tensorkiln_ir::{Dim, Program, TensorType, abi};
 
 use crate::Options;
-use crate::sizes::Sizes;
+use crate::emit::SizeVars;
 
 /// The sizes of the inputs, read from `dims`.
-pub fn input_sizes(b: &mut Builder, program: &Program, dims: Var) -> Sizes {
-    let mut sizes = Sizes::default();
+pub fn input_sizes(b: &mut Builder, program: &Program, dims: Var) -> SizeVars {
+    let mut sizes = SizeVars::default();
     for (position, size) in program.signature.sizes.iter().enumerate() {
         sizes.define(size.clone(), b.load(Type::I64, Access::at(dims, 8 * position as i32)));
     }
     sizes
 }
 
-pub fn is_too_large(b: &mut Builder, sizes: &mut Sizes, bytes: &Dim) -> Var {
+pub fn is_too_large(b: &mut Builder, sizes: &mut SizeVars, bytes: &Dim) -> Var {
     let (about, limit) =
         (sizes.approximate(b, bytes), b.number(Lane::F64.by(1), MAX_TENSOR_BYTES as f64));
     b.compare(CompareOp::Lt, limit, about)
 }
 
 /// The value of `bytes`, or -1 if it is too large. Sizes that fail a guard may make it 0.
-fn checked(b: &mut Builder, sizes: &mut Sizes, bytes: &Dim) -> Var {
+fn checked(b: &mut Builder, sizes: &mut SizeVars, bytes: &Dim) -> Var {
     if let Some(bytes) = bytes.as_const() {
         return b.int(if bytes > MAX_TENSOR_BYTES { -1 } else { bytes });
     }
@@ -43,7 +45,7 @@ fn bytes_function(name: &str, program: &Program, bytes: &Dim) -> Function {
 fn output_function<const N: usize>(
     name: &str,
     program: &Program,
-    answer: impl Fn(&mut Builder, &mut Sizes, &TensorType, [Var; N]) -> Var,
+    answer: impl Fn(&mut Builder, &mut SizeVars, &TensorType, [Var; N]) -> Var,
 ) -> Function {
     let (mut b, parameters) = Builder::new(name, [Type::I64; N]);
     let mut sizes = input_sizes(&mut b, program, parameters[1]);

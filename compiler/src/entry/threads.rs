@@ -4,7 +4,9 @@
 use std::mem::offset_of;
 
 use tensorkiln_ir::abi::Host;
-use tensorkiln_ir::kernel::{Access, BinaryOp, Builder, Callee, CompareOp, Function, Inst, Type};
+use tensorkiln_ir::kernel::{
+    Access, BinaryOp, Builder, Callee, CompareOp, ControlFlow, Function, Inst, Type,
+};
 
 use super::checks::stops_kernels;
 use super::host::field;
@@ -78,25 +80,21 @@ pub fn task() -> Function {
     let scratch = b.add(scratch, distance);
     let (watched, any) =
         (b.compare_to(CompareOp::Ne, flag, 0), b.compare(CompareOp::Lt, begin, end));
-    let (slices, current) = b.open_while(&[any, begin]);
-    let (from, past) = (current[1], b.add(current[1], slice));
-    let (to, never) = (b.min(past, end), b.constant(b.ty(any), 0));
-
-    let mut look = b.open_if(watched);
-    let stops = stops_kernels(&mut b, flag);
-    b.otherwise(&mut look, &[stops]);
-    let stops = b.end(look, &[never])[0];
-    let mut run = b.open_if(stops);
-    let stopped = b.constant(Type::I32, STOPPED as u64);
-    b.otherwise(&mut run, &[stopped]);
-    let status =
-        b.call(Callee::Indirect(kernel), &[arguments, record, scratch, from, to], Type::I32);
-    let status = b.end(run, &[status])[0];
-
-    let failed = b.compare_to(CompareOp::Ne, status, 0);
-    b.when(failed, |b| b.store(Access::at(job, STATUS), status));
-    let (succeeded, more) = (b.not(failed), b.compare(CompareOp::Lt, to, end));
-    let again = b.and(succeeded, more);
-    b.end(slices, &[again, to]);
+    b.while_loop(any, begin, |b, from| {
+        let past = b.add(from, slice);
+        let (to, never) = (b.min(past, end), b.constant(b.ty(any), 0));
+        let stops =
+            b.branch(watched, |b, watched| if watched { stops_kernels(b, flag) } else { never });
+        let status = b.branch(stops, |b, stops| match stops {
+            true => b.constant(Type::I32, STOPPED as u64),
+            false => {
+                b.call(Callee::Indirect(kernel), &[arguments, record, scratch, from, to], Type::I32)
+            }
+        });
+        let failed = b.compare_to(CompareOp::Ne, status, 0);
+        b.when(failed, |b| b.store(Access::at(job, STATUS), status));
+        let (succeeded, more) = (b.not(failed), b.compare(CompareOp::Lt, to, end));
+        (b.and(succeeded, more), to)
+    });
     b.finish(None)
 }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use tensorkiln_ir::graph::Tiled;
-use tensorkiln_ir::{DType, Dim, Graph, Op, Value};
+use tensorkiln_ir::{Graph, Op, Value};
 
-use super::index::estimate;
-
-/// A product whose right side must be packed at each call needs this many rows to repay that.
-const ROWS_TO_REPAY_PACKING: usize = 6;
+use crate::fused::Operator;
+use crate::kernels::operator;
+use crate::layout::Layout;
+use crate::rewrite::Materialize;
+use crate::stage::index::estimate;
 
 /// The most nodes that are searched for the end of an epilogue.
 const EPILOGUE_NODES: usize = 96;
@@ -17,9 +17,9 @@ const EPILOGUE_NODES: usize = 96;
 const TRIVIAL_STEPS: usize = 4;
 
 pub struct Analysis {
-    /// Nodes that are computed by tiles.
-    pub is_contraction: Vec<bool>,
-    /// For each contraction, the last elementwise node through which all of its uses pass.
+    /// What computes each node that is no expression.
+    pub operators: Vec<Option<Box<dyn Operator>>>,
+    /// For each operator with an epilogue, the last elementwise node through which all of its uses pass.
     pub ends_epilogue: Vec<bool>,
     /// Scalars that follow from sizes in a few steps, such as the count that a mean divides by.
     pub is_trivial: Vec<bool>,
@@ -30,11 +30,10 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    pub fn of(graph: &Graph, precomputed: &[bool]) -> Self {
+    pub fn of(graph: &Graph, layout: &Layout, precomputed: &[bool]) -> Self {
         let count = graph.nodes().len();
-        let is_contraction = graph.values().map(|value| is_contraction(graph, value)).collect();
         let mut analysis = Self {
-            is_contraction,
+            operators: graph.values().map(|value| operator(graph, value, layout)).collect(),
             ends_epilogue: vec![false; count],
             is_trivial: trivial(graph),
             is_mask: super::masks::masks(graph),
@@ -45,16 +44,24 @@ impl Analysis {
             let node = &graph[value];
             node.operands.iter().for_each(|operand| readers[operand.position()].push(value));
             let under = node.operands.iter().map(|operand| analysis.work[operand.position()]);
-            let stored = precomputed[value.position()] || analysis.is_contraction[value.position()];
+            let stored = precomputed[value.position()] || analysis.has_epilogue(value);
             let work = under.fold(analysis.own_work(graph, value), f64::max);
-            let apart = stored || matches!(node.op, Op::Broadcast(_) | Op::Contiguous);
+            let apart = stored
+                || matches!(node.op, Op::Broadcast(_))
+                || node.op.extension::<Materialize>().is_some();
             analysis.work.push(if apart { 0.0 } else { work });
         }
-        for value in graph.values().filter(|value| analysis.is_contraction[value.position()]) {
-            analysis.ends_epilogue[value.position()] = true;
-            analysis.ends_epilogue[end_of_epilogue(graph, &readers, value).position()] = true;
+        for value in graph.values() {
+            if analysis.has_epilogue(value) {
+                analysis.ends_epilogue[value.position()] = true;
+                analysis.ends_epilogue[end_of_epilogue(graph, &readers, value).position()] = true;
+            }
         }
         analysis
+    }
+
+    pub fn has_epilogue(&self, value: Value) -> bool {
+        self.operators[value.position()].as_ref().is_some_and(|it| it.has_epilogue())
     }
 
     /// The iterations of the node's own loops.
@@ -62,7 +69,7 @@ impl Analysis {
         let node = &graph[value];
         match node.op {
             Op::Reduce(..) => estimate(&graph[node.operands[0]].ty.count()),
-            Op::MatMul { .. } if !self.is_contraction[value.position()] => {
+            Op::MatMul { .. } if !self.has_epilogue(value) => {
                 estimate(&(node.ty.count() * &graph.shape(node.operands[0])[node.ty.rank() - 1]))
             }
             _ if node.op.is_view() || node.operands.is_empty() => 0.0,
@@ -87,22 +94,9 @@ fn trivial(graph: &Graph) -> Vec<bool> {
     steps.into_iter().map(|steps| steps <= TRIVIAL_STEPS).collect()
 }
 
-fn is_contraction(graph: &Graph, value: Value) -> bool {
-    let node = &graph[value];
-    let at_least = |size: &Dim, least: usize| size.as_usize().is_none_or(|size| size >= least);
-    match (&node.op, &node.ty.shape[..]) {
-        (Op::Tiled(tiled), _) => !matches!(tiled, Tiled::Records(_)),
-        (Op::MatMul { accumulator: DType::F32 }, [.., rows, columns]) => {
-            let floats = node.operands.iter().all(|&operand| graph.dtype(operand) == DType::F32);
-            floats && at_least(rows, ROWS_TO_REPAY_PACKING) && at_least(columns, 4)
-        }
-        _ => false,
-    }
-}
-
-fn end_of_epilogue(graph: &Graph, readers: &[Vec<Value>], contraction: Value) -> Value {
-    let mut frontier: BTreeSet<Value> = BTreeSet::from([contraction]);
-    let mut end = contraction;
+fn end_of_epilogue(graph: &Graph, readers: &[Vec<Value>], operator: Value) -> Value {
+    let mut frontier: BTreeSet<Value> = BTreeSet::from([operator]);
+    let mut end = operator;
     for _ in 0..EPILOGUE_NODES {
         let Some(value) = frontier.pop_first() else { break };
         let op = &graph[value].op;
@@ -110,7 +104,7 @@ fn end_of_epilogue(graph: &Graph, readers: &[Vec<Value>], contraction: Value) ->
             end = value;
         }
         let passes = op.is_elementwise() || matches!(op, Op::Reshape(_) | Op::Permute(_));
-        if !(passes || value == contraction) || readers[value.position()].len() > EPILOGUE_NODES {
+        if !(passes || value == operator) || readers[value.position()].len() > EPILOGUE_NODES {
             break;
         }
         frontier.extend(readers[value.position()].iter());

@@ -1,12 +1,16 @@
 //! A kernel while nodes are still joining it.
 
+use std::sync::Arc;
+
+use cranelift_entity::{EntityRef, PrimaryMap};
 use tensorkiln_ir::{Atom, Dim, Index, Origin, TensorType, Value};
 
 use super::Use;
-use super::expr::{Id, Memory, Stage};
-use super::index::{digits, estimate, flatten};
-use super::kernel::{Body, Kernel, Loops, Role};
-use super::normalize::normalize;
+use super::normalize::{normalize_loops, normalize_stage};
+use crate::fused::{FusedKernel, Kind, Usage, WithEpilogue};
+use crate::kernels::loops::Loops;
+use crate::stage::index::{digits, estimate, flatten};
+use crate::stage::{DraftExpr, ExprId, FaultId, LocalId, Stage, StageBuilder, Storage, TensorId};
 
 /// The most elements of a value that one row keeps in scratch: it should stay in level 2 cache.
 const ROW_ELEMENTS: f64 = 65536.0;
@@ -20,8 +24,17 @@ const SERIAL_WORK: f64 = 16384.0;
 /// A value that one row keeps in scratch. Its layout waits until the rows are final.
 struct Local {
     ty: TensorType,
-    /// The stage, the expression and the index of its store, and then of each load.
-    accesses: Vec<(usize, Id, Vec<Dim>)>,
+    /// Its store, and then each load.
+    accesses: Vec<Use>,
+}
+
+/// An operator's kind, which takes the only stage, if any, as its epilogue.
+pub struct Claim {
+    pub kind: WithEpilogue,
+    /// The variables of the operator's result.
+    pub loops: Vec<Index>,
+    /// What each variable of the stage is in terms of those.
+    pub variables: Vec<(Index, Dim)>,
 }
 
 pub struct Draft {
@@ -29,20 +42,25 @@ pub struct Draft {
     /// The iterations of its root's loops.
     pub work: f64,
     /// The last to run is first.
-    pub stages: Vec<Stage>,
+    pub stages: Vec<StageBuilder>,
     /// The variables that all stages share, along which no stage reads what another row wrote.
     pub rows: Vec<Index>,
     pub ordered: bool,
-    /// Whether it has taken in the end of a contraction's epilogue, and so must stay one stage.
-    pub awaits_contraction: bool,
-    /// A body other than loops, which takes the only stage as its epilogue, and what each
-    /// variable of that stage is in terms of the body's own.
-    pub special: Option<(Body, Vec<(Index, Dim)>)>,
-    pub faults: Vec<String>,
+    /// Whether it has taken in the end of an operator's epilogue, and so must stay one stage.
+    pub awaits_operator: bool,
+    pub claim: Option<Claim>,
+    pub faults: PrimaryMap<FaultId, String>,
     pub origins: Vec<Origin>,
-    slots: Vec<(Value, Role)>,
-    locals: Vec<Local>,
+    tensors: PrimaryMap<TensorId, (Value, Usage)>,
+    /// The finished kernel's tensors, numbered as it meets them, so that equal layers are alike.
+    numbered: PrimaryMap<TensorId, (Value, Usage)>,
+    locals: PrimaryMap<LocalId, Local>,
     variables: u32,
+}
+
+fn id_of(tensors: &mut PrimaryMap<TensorId, (Value, Usage)>, tensor: (Value, Usage)) -> Storage {
+    let known = tensors.iter().find(|&(_, &own)| own == tensor).map(|(id, _)| id);
+    Storage::Tensor(known.unwrap_or_else(|| tensors.push(tensor)))
 }
 
 impl Draft {
@@ -53,12 +71,13 @@ impl Draft {
             stages: Vec::new(),
             rows: Vec::new(),
             ordered: false,
-            awaits_contraction: false,
-            special: None,
-            faults: Vec::new(),
+            awaits_operator: false,
+            claim: None,
+            faults: PrimaryMap::new(),
             origins: Vec::new(),
-            slots: Vec::new(),
-            locals: Vec::new(),
+            tensors: PrimaryMap::new(),
+            numbered: PrimaryMap::from_iter([(root, Usage::Output)]),
+            locals: PrimaryMap::new(),
             variables: 0,
         }
     }
@@ -73,34 +92,28 @@ impl Draft {
         Index { id: self.variables - 1, extent: extent.clone() }
     }
 
-    pub fn slot(&mut self, value: Value, role: Role) -> Memory {
-        Memory::Slot(self.slots.iter().position(|&slot| slot == (value, role)).unwrap_or_else(
-            || {
-                self.slots.push((value, role));
-                self.slots.len() - 1
-            },
-        ))
+    pub fn tensor(&mut self, value: Value, usage: Usage) -> Storage {
+        id_of(&mut self.tensors, (value, usage))
     }
 
-    pub fn local(&mut self, ty: &TensorType, store: &Use, loads: &[Use]) -> Memory {
-        let access = |at: &Use| (at.site.stage, at.hole, at.index.clone());
-        let accesses = [store].into_iter().chain(loads).map(access).collect();
-        self.locals.push(Local { ty: ty.clone(), accesses });
-        Memory::Local(self.locals.len() - 1)
+    /// What the finished kernel calls `storage`.
+    pub fn numbered(&mut self, storage: Storage) -> Storage {
+        let Storage::Tensor(id) = storage else { return storage };
+        id_of(&mut self.numbered, self.tensors[id])
+    }
+
+    pub fn local(&mut self, ty: &TensorType, store: &Use, loads: &[Use]) -> Storage {
+        let accesses = [store].into_iter().chain(loads).cloned().collect();
+        Storage::Local(self.locals.push(Local { ty: ty.clone(), accesses }))
     }
 
     pub fn takes_stages(&self) -> bool {
-        self.special.is_none() && !self.ordered
+        self.claim.is_none() && !self.ordered
     }
 
-    /// Whether the stage around `at` could be the epilogue of a contraction that fills it.
-    pub fn can_follow_contraction(&self, at: &Use) -> bool {
+    /// Whether the stage around `at` could be the epilogue of an operator that fills it.
+    pub fn can_be_epilogue(&self, at: &Use) -> bool {
         self.takes_stages() && self.stages.len() == 1 && at.covers && !at.repeats && !at.nested
-    }
-
-    /// Whether the kernel's loops can be rewritten as those of the contraction of `shape`.
-    pub fn can_follow(&self, at: &Use, shape: &[Dim]) -> bool {
-        self.can_follow_contraction(at) && digits(&flatten(&at.index, shape)).is_some()
     }
 
     /// The rows that remain if a value of `shape` is stored at `index` and loaded at `loads`.
@@ -127,70 +140,59 @@ impl Draft {
             estimate(&Dim::product(&row)) * if across_lanes { SIDE_BY_SIDE } else { 1.0 }
                 <= ROW_ELEMENTS
         };
-        let cached = self.locals.iter().all(|local| fits(&local.ty.shape, &local.accesses[0].2));
+        let cached =
+            self.locals.values().all(|local| fits(&local.ty.shape, &local.accesses[0].index));
         let small = self.work.max(estimate(&Dim::product(shape))) <= SERIAL_WORK;
         let parallel = !rows.is_empty() || small;
         (!reread || (cached && fits(shape, index) && parallel)).then_some(rows)
     }
 
-    pub fn finish(mut self) -> Kernel {
-        let mut locals = Vec::new();
-        for local in &self.locals {
-            let shape = row_shape(&self.rows, &local.ty.shape, &local.accesses[0].2);
-            for (stage, id, index) in &local.accesses {
+    pub fn finish(mut self) -> FusedKernel {
+        let mut locals = PrimaryMap::new();
+        for Local { ty, accesses } in self.locals.values() {
+            let shape = row_shape(&self.rows, &ty.shape, &accesses[0].index);
+            for Use { site, hole, index, .. } in accesses {
                 let within =
                     |(at, size): (&Dim, &Dim)| if *size == 1 { Dim::ZERO } else { at.clone() };
                 let index: Vec<Dim> = index.iter().zip(&shape).map(within).collect();
-                if let Some(element) = self.stages[*stage].exprs[*id].0.element_mut() {
-                    element.offset = flatten(&index, &shape);
+                if let DraftExpr::Filled(expr) = &mut self.stages[site.stage].exprs[*hole].0 {
+                    expr.dim_mut().into_iter().for_each(|offset| *offset = flatten(&index, &shape));
                 }
             }
-            locals.push((local.ty.dtype, Dim::product(&shape)));
+            locals.push((ty.dtype, Dim::product(&shape)));
         }
-        self.stages.reverse();
-        self.origins.reverse();
-        let mut body = match self.special {
-            Some((body @ (Body::Sort { .. } | Body::Records { .. }), _)) => body,
-            Some((mut body, variables)) => {
-                let mut stage = self.stages.swap_remove(0);
-                stage.compact(0);
-                stage.map_dims(|dim| {
-                    dim.substitute(&mut |atom| {
-                        let Atom::Index(index) = atom else { return None };
-                        variables.iter().find(|(old, _)| old == index).map(|(_, new)| new.clone())
-                    })
-                });
-                match &mut body {
-                    Body::Product(product) => product.epilogue.exprs = stage.exprs,
-                    Body::Stencil(stencil) => stencil.epilogue.exprs = stage.exprs,
-                    _ => {}
-                }
-                body
+        // Each stage began with its root.
+        let mut stages: Vec<Stage> =
+            self.stages.drain(..).rev().map(|it| it.finish(ExprId::new(0))).collect();
+        let kind: Arc<dyn Kind> = if let Some(Claim { kind, loops, variables }) = self.claim.take()
+        {
+            let mut epilogue = Stage { indices: loops, ..stages.pop().unwrap_or_default() };
+            epilogue.map_dims(|dim| {
+                dim.substitute(&mut |atom| {
+                    let Atom::Index(index) = atom else { return None };
+                    variables.iter().find(|(old, _)| old == index).map(|(_, new)| new.clone())
+                })
+            });
+            self.finish_stage(&mut epilogue);
+            kind(epilogue)
+        } else {
+            // With one stage, lowering chooses how many of the loops make a task.
+            let mut rows = if stages.len() > 1 { self.rows.clone() } else { Vec::new() };
+            for stage in &mut stages {
+                stage.indices.retain(|index| index.extent != 1 && !rows.contains(index));
+                self.finish_stage(stage);
             }
-            None => {
-                // With one stage, lowering chooses how many of the loops make a task.
-                let rows = if self.stages.len() > 1 { self.rows } else { Vec::new() };
-                for stage in &mut self.stages {
-                    stage.compact(0);
-                    stage.indices.retain(|index| index.extent != 1 && !rows.contains(index));
-                }
-                Body::Loops(Loops { rows, stages: self.stages, locals, ordered: self.ordered })
-            }
+            normalize_loops(&mut rows, &mut stages, &mut self.variables);
+            Arc::new(Loops { rows, stages, locals, ordered: self.ordered })
         };
-        normalize(&mut body, self.variables);
-        // Slots are numbered as the body meets them, so that equal layers number them alike.
-        let mut order =
-            if let Body::Sort { .. } | Body::Records { .. } = body { vec![0, 1] } else { vec![0] };
-        for memory in body.memories_mut() {
-            if let Memory::Slot(slot) = memory {
-                if !order.contains(slot) {
-                    order.push(*slot);
-                }
-                *slot = order.iter().position(|old| old == slot).unwrap_or(0);
-            }
-        }
-        let slots = order.into_iter().map(|old| self.slots[old]).collect();
-        Kernel { root: self.root, body, slots, faults: self.faults, origins: self.origins }
+        self.origins.reverse();
+        let Self { root, numbered: tensors, faults, origins, .. } = self;
+        FusedKernel { root, kind, tensors, faults, origins }
+    }
+
+    fn finish_stage(&mut self, stage: &mut Stage) {
+        normalize_stage(stage, &mut self.variables);
+        stage.subscripts_mut().for_each(|at| at.storage = self.numbered(at.storage));
     }
 }
 

@@ -1,18 +1,18 @@
 //! Writes one node as an expression at one index, leaving an open operand for each that it reads.
 
-use tensorkiln_ir::graph::{Reduction, Tiled};
+use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{DType, Dim, Index, Op, Value};
 
-use super::expr::{Element, Expr, Id};
-use super::index::through_view;
-use super::kernel::{Body, Role};
 use super::{Fuser, Site, Use};
+use crate::fused::Usage;
+use crate::rewrite::Materialize;
+use crate::stage::index::through_view;
+use crate::stage::{Expr, ExprId, Storage};
 
 impl Fuser<'_> {
     /// An open operand for `operand` at `index`, read as `like` reads.
-    pub(super) fn read(&mut self, operand: Value, index: Vec<Dim>, like: &Use) -> Id {
-        let stage = &mut self.drafts[like.site.kernel].stages[like.site.stage];
-        let hole = stage.open(self.graph.dtype(operand));
+    pub(super) fn read(&mut self, operand: Value, index: Vec<Dim>, like: &Use) -> ExprId {
+        let hole = self.hole(like.site, self.graph.dtype(operand));
         self.uses[operand.position()].push(Use { hole, index, ..*like });
         hole
     }
@@ -45,11 +45,13 @@ impl Fuser<'_> {
             return self.uses[node.operands[0].position()].push(inner);
         }
         self.note_origin(site.kernel, value);
-        self.drafts[site.kernel].awaits_contraction |=
-            self.analysis.ends_epilogue[value.position()];
+        self.drafts[site.kernel].awaits_operator |= self.analysis.ends_epilogue[value.position()];
         let nested = Use { nested: true, ..at.clone() };
         let expr = match &node.op {
-            _ if self.analysis.is_contraction[value.position()] => self.contract(value, &at),
+            _ if self.analysis.has_epilogue(value) => {
+                self.claim(value, &at);
+                Expr::Load(Storage::Accumulators.at(0))
+            }
             Op::Iota(_) => Expr::Index(at.index[0].clone()),
             Op::Sizes(sizes) => {
                 let mut part = |fuser: &mut Self, k: usize, _: Dim| {
@@ -60,7 +62,9 @@ impl Fuser<'_> {
                     )
                 };
                 let starts: Vec<Dim> = (0..sizes.len().max(1)).map(Dim::from).collect();
-                Expr::Same(self.choose_part(site, DType::I64, &at.index[0], &starts, 0, &mut part))
+                let chosen =
+                    self.choose_part(site, DType::I64, &at.index[0], &starts, 0, &mut part);
+                return self.alias(&at, chosen);
             }
             Op::Concat(axis) => {
                 let sizes = node.operands.iter().map(|&operand| &graph.shape(operand)[*axis]);
@@ -72,14 +76,9 @@ impl Fuser<'_> {
                     fuser.read(node.operands[k], index, &nested)
                 };
                 let starts: Vec<Dim> = starts.collect();
-                Expr::Same(self.choose_part(
-                    site,
-                    node.ty.dtype,
-                    &at.index[*axis],
-                    &starts,
-                    0,
-                    &mut part,
-                ))
+                let chosen =
+                    self.choose_part(site, node.ty.dtype, &at.index[*axis], &starts, 0, &mut part);
+                return self.alias(&at, chosen);
             }
             Op::Pad { axis, before, between, .. } => {
                 let (size, step) = (&graph.shape(node.operands[0])[*axis], between + 1);
@@ -90,10 +89,9 @@ impl Fuser<'_> {
                 let fill = self.read(node.operands[1], Vec::new(), &fill);
                 let mut inner = self.read(node.operands[0], index, &nested);
                 for test in tests.into_iter().filter(|test| !test.is_non_negative()) {
-                    inner =
-                        self.push(site, Expr::Choose { test, arms: [inner, fill] }, node.ty.dtype);
+                    inner = self.push(site, Expr::If { test, arms: [inner, fill] }, node.ty.dtype);
                 }
-                Expr::Same(inner)
+                return self.alias(&at, inner);
             }
             Op::Reduce(reduction, axes) => {
                 let (mut index, mut indices) = (at.index.clone(), Vec::new());
@@ -104,22 +102,22 @@ impl Fuser<'_> {
                     indices.push(fresh);
                 }
                 let body = self.read(node.operands[0], index, &nested);
-                Expr::Reduce { reduction: *reduction, indices, body, trace: None }
+                Expr::Reduce { reduction: *reduction, indices, body, scan: None }
             }
             Op::MatMul { .. } => self.sum_of_products(value, &nested),
             Op::Gather => {
                 let (data, indices) = (node.operands[0], &node.operands[1..]);
                 let anywhere = Use { repeats: true, covers: false, ..nested };
-                self.look_up(value, data, indices, &at, |fuser, index| {
+                return self.gather(value, data, indices, &at, |fuser, index| {
                     fuser.read(data, index, &anywhere)
-                })
+                });
             }
             op => {
                 let operands = node.operands.iter().map(|&x| self.read(x, at.index.clone(), &at));
                 Expr::Apply(op.clone(), operands.collect())
             }
         };
-        self.set(site, at.hole, expr);
+        self.fill(&at, expr);
     }
 
     /// Picks by bisection the part that holds `position`, where part `first + k` is at `starts[k]`.
@@ -130,8 +128,8 @@ impl Fuser<'_> {
         position: &Dim,
         starts: &[Dim],
         first: usize,
-        part: &mut dyn FnMut(&mut Self, usize, Dim) -> Id,
-    ) -> Id {
+        part: &mut dyn FnMut(&mut Self, usize, Dim) -> ExprId,
+    ) -> ExprId {
         let middle = starts.len() / 2;
         if middle == 0 {
             return part(self, first, position - &starts[0]);
@@ -147,7 +145,7 @@ impl Fuser<'_> {
             return half(self, test.is_non_negative());
         }
         let arms = [half(self, true), half(self, false)];
-        self.push(site, Expr::Choose { test, arms }, dtype)
+        self.push(site, Expr::If { test, arms }, dtype)
     }
 
     /// A product with too few rows or columns for a tile, or of a type that has none.
@@ -166,18 +164,18 @@ impl Fuser<'_> {
                 self.push(at.site, Expr::Apply(Op::Cast(dtype), vec![factor]), dtype)
             });
         let body = self.push(at.site, Expr::Term(factors), dtype);
-        Expr::Reduce { reduction: Reduction::Sum, indices: vec![k], body, trace: None }
+        Expr::Reduce { reduction: Reduction::Sum, indices: vec![k], body, scan: None }
     }
 
-    /// Binds the leading axes of `data` to `indices`, around what `body` makes of that element.
-    fn look_up(
+    /// Fills `at` with what `body` makes of the element of `data` whose leading axes are at `indices`.
+    fn gather(
         &mut self,
         value: Value,
         data: Value,
         indices: &[Value],
         at: &Use,
-        body: impl FnOnce(&mut Self, Vec<Dim>) -> Id,
-    ) -> Expr {
+        body: impl FnOnce(&mut Self, Vec<Dim>) -> ExprId,
+    ) {
         let shape = self.graph.shape(data);
         let (outer, inner) = at.index.split_at(self.graph.shape(indices[0]).len());
         let once = Dim::product(&shape[indices.len()..]) == 1;
@@ -195,11 +193,11 @@ impl Fuser<'_> {
             let position = self.read(operand, outer.to_vec(), &like);
             let faults = &mut self.drafts[at.site.kernel].faults;
             let origin = &self.graph[value].origin;
-            faults.push(format!("{origin}: an index is out of range"));
-            let lookup = Expr::Lookup { index, position, fault: faults.len(), body };
-            body = self.push(at.site, lookup, self.graph.dtype(data));
+            let fault = faults.push(format!("{origin}: an index is out of range"));
+            let gather = Expr::Gather { index, fault, operands: [position, body] };
+            body = self.push(at.site, gather, self.graph.dtype(data));
         }
-        Expr::Same(body)
+        self.alias(at, body);
     }
 
     /// Starts the kernel that stores `value`.
@@ -208,30 +206,39 @@ impl Fuser<'_> {
         let (node, shape) = (&graph[value], graph.shape(value));
         let domain = match node.op {
             Op::UpdateSlice(_) | Op::Scatter(_) => graph.shape(node.operands[1]),
-            Op::Scan(_) | Op::ArgSort { .. } => &shape[..shape.len() - 1],
+            Op::Scan(_) => &shape[..shape.len() - 1],
             _ => shape,
         };
         let at = self.open_kernel(value, domain);
         let (site, dtype) = (at.site, node.ty.dtype);
-        let stored = |fuser: &mut Self, index: &[Dim]| -> Element {
-            fuser.element(site.kernel, value, Role::Write, index)
+        let stored = |fuser: &mut Self, index: &[Dim]| {
+            fuser.subscript(site.kernel, value, Usage::Output, index)
         };
         self.note_origin(site.kernel, value);
         self.need_buffers(value);
         let root = match &node.op {
-            Op::Contiguous => Expr::Keep(
+            _ if self.analysis.operators[value.position()].is_some()
+                && !self.analysis.has_epilogue(value) =>
+            {
+                self.drafts[site.kernel].stages.clear();
+                return self.claim(value, &at);
+            }
+            op if op.extension::<Materialize>().is_some() => Expr::Store(
                 stored(self, &at.index),
                 self.read(node.operands[0], at.index.clone(), &at),
             ),
             Op::UpdateSlice(starts) => {
                 let index: Vec<Dim> =
                     at.index.iter().zip(starts).map(|(at, start)| at + start).collect();
-                Expr::Keep(stored(self, &index), self.read(node.operands[1], at.index.clone(), &at))
+                Expr::Store(
+                    stored(self, &index),
+                    self.read(node.operands[1], at.index.clone(), &at),
+                )
             }
             Op::Scatter(reduction) => {
                 self.drafts[site.kernel].ordered = true;
                 let nested = Use { nested: true, ..at.clone() };
-                self.look_up(value, value, &node.operands[2..], &at, |fuser, index| {
+                return self.gather(value, value, &node.operands[2..], &at, |fuser, index| {
                     let element = stored(fuser, &index);
                     let mut update = fuser.read(node.operands[1], at.index.clone(), &nested);
                     if let Some(reduction) = reduction {
@@ -243,31 +250,18 @@ impl Fuser<'_> {
                             dtype,
                         );
                     }
-                    fuser.push(site, Expr::Keep(element, update), dtype)
-                })
+                    fuser.push(site, Expr::Store(element, update), dtype)
+                });
             }
             Op::Scan(reduction) => {
                 let along = self.drafts[site.kernel].fresh(&shape[domain.len()]);
                 let index = [&at.index[..], &[Dim::from(&along)]].concat();
-                let trace = Some(stored(self, &index));
+                let scan = Some(stored(self, &index));
                 let body = self.read(node.operands[0], index, &Use { nested: true, ..at.clone() });
-                Expr::Reduce { reduction: *reduction, indices: vec![along], body, trace }
-            }
-            Op::ArgSort { .. } => {
-                self.buffer(site.kernel, node.operands[0]);
-                let sort =
-                    Body::Sort { rows: Dim::product(domain), length: shape[domain.len()].clone() };
-                self.drafts[site.kernel].special = Some((sort, Vec::new()));
-                return;
-            }
-            Op::Tiled(Tiled::Records(_)) => {
-                self.buffer(site.kernel, node.operands[0]);
-                let records = Body::Records { rows: shape[1].clone(), blocks: shape[0].clone() };
-                self.drafts[site.kernel].special = Some((records, Vec::new()));
-                return;
+                Expr::Reduce { reduction: *reduction, indices: vec![along], body, scan }
             }
             _ => return self.keep(value, at, &[], true),
         };
-        self.set(site, at.hole, root);
+        self.fill(&at, root);
     }
 }

@@ -11,26 +11,23 @@
 //! before everything that reads it, so no grouping can make a cycle.
 
 mod analysis;
-mod contraction;
 mod draft;
 mod expand;
-pub mod expr;
-pub mod index;
-pub mod kernel;
 mod masks;
 mod normalize;
-mod print;
-mod row_block;
+mod operator;
+mod precompute;
 
-use tensorkiln_ir::graph::Tiled;
-use tensorkiln_ir::{Cpu, DType, Dim, Graph, Index, Op, Scalar, Value};
+use tensorkiln_ir::{DType, Dim, ErrorKind, Graph, Index, Op, Result, Scalar, Value};
 
 use self::analysis::Analysis;
 use self::draft::Draft;
-use self::expr::{Element, Expr, Id};
-use self::index::{complexity, estimate, flatten, may_overflow};
-use self::kernel::{Kernel, Role};
-use crate::weights::before_reshapes;
+use crate::fused::{FusedKernel, Region, Usage};
+use crate::kernels::row_block::join_row_blocks;
+use crate::layout::Layout;
+use crate::rewrite::Materialize;
+use crate::stage::index::{complexity, digits, estimate, flatten, may_overflow};
+use crate::stage::{DraftExpr, Expr, ExprId, StageBuilder, Storage, Subscript};
 
 /// A kernel takes in no more nodes once it has this many expressions, so compiling stays linear.
 const MAX_EXPRESSIONS: usize = 320;
@@ -49,19 +46,19 @@ struct Site {
 #[derive(Clone, Debug)]
 struct Use {
     site: Site,
-    hole: Id,
+    hole: ExprId,
     index: Vec<Dim>,
     /// Every element is read.
     covers: bool,
     /// Some element may be read more than once.
     repeats: bool,
-    /// The read is inside a reduction, a lookup or a choice.
+    /// The read is inside a reduction, a gather or a choice.
     nested: bool,
 }
 
 struct Fuser<'a> {
     graph: &'a Graph,
-    cpu: &'a Cpu,
+    precomputed: &'a [bool],
     max_index_atoms: usize,
     analysis: Analysis,
     drafts: Vec<Draft>,
@@ -70,28 +67,46 @@ struct Fuser<'a> {
     needed_at: Vec<Option<usize>>,
 }
 
-/// The kernels that compute `graph`, in order. Values that are `precomputed` are only read.
-pub fn fuse(graph: &Graph, cpu: &Cpu, precomputed: &[bool]) -> Vec<Kernel> {
-    let kernels = fuse_within(graph, cpu, precomputed, MAX_INDEX_ATOMS);
+/// Why a node did not join its first reader's kernel.
+type Refusal = &'static str;
+
+/// The kernels that compute `graph` and its bodies. With `recipes`, work on constants is left out.
+pub fn fuse<'g>(
+    graph: &'g Graph,
+    layout: &Layout,
+    recipes: bool,
+) -> Result<Region<'g, FusedKernel>> {
+    let precomputed = precompute::precomputed(graph, recipes);
+    let mut kernels = fuse_within(graph, layout, &precomputed, MAX_INDEX_ATOMS);
     // Rewriting a kernel's loops can make an index overflow that did not when its views were chosen.
-    match kernels.iter().any(|kernel| kernel.body.has_overflowed()) {
-        true => fuse_within(graph, cpu, precomputed, 0),
-        false => kernels,
+    if kernels.iter().any(|kernel| kernel.kind.parts().has_overflowed()) {
+        kernels = fuse_within(graph, layout, &precomputed, 0);
     }
+    if cfg!(debug_assertions) {
+        kernels.iter().try_for_each(|it| {
+            it.verify(graph).map_err(|error| error.at(it).with_kind(ErrorKind::Internal))
+        })?;
+    }
+    let nested =
+        graph.values().filter(|&value| !graph[value].op.bodies().is_empty()).map(|value| {
+            let bodies = graph[value].op.bodies().iter().map(|body| fuse(body, layout, recipes));
+            Ok((value, bodies.collect::<Result<_>>()?))
+        });
+    Ok(Region { graph, kernels, nested: nested.collect::<Result<_>>()? })
 }
 
 fn fuse_within(
     graph: &Graph,
-    cpu: &Cpu,
+    layout: &Layout,
     precomputed: &[bool],
     max_index_atoms: usize,
-) -> Vec<Kernel> {
+) -> Vec<FusedKernel> {
     let count = graph.nodes().len();
     let mut fuser = Fuser {
         graph,
-        cpu,
+        precomputed,
         max_index_atoms,
-        analysis: Analysis::of(graph, precomputed),
+        analysis: Analysis::of(graph, layout, precomputed),
         drafts: Vec::new(),
         uses: vec![Vec::new(); count],
         needed_at: vec![None; count],
@@ -112,8 +127,7 @@ fn fuse_within(
             _ => fuser.place(value, uses),
         }
     }
-    let kernels = fuser.drafts.into_iter().rev().map(Draft::finish).collect();
-    row_block::merge(graph, kernels)
+    join_row_blocks(graph, fuser.drafts.into_iter().rev().map(Draft::finish).collect())
 }
 
 /// A constant of one element that belongs in code: an integer, or a round number such as 0.5.
@@ -127,23 +141,32 @@ fn literal(graph: &Graph, value: Value) -> Option<Scalar> {
 impl Fuser<'_> {
     /// Asks that `value` be in a buffer before the step at `position`.
     fn need(&mut self, value: Value, position: usize) {
-        let at = &mut self.needed_at[before_reshapes(self.graph, value).position()];
+        let at = &mut self.needed_at[self.graph.before_reshapes(value).position()];
         *at = Some(at.map_or(position, |earlier| earlier.min(position)));
     }
 
     fn need_buffers(&mut self, value: Value) {
-        let node = &self.graph[value];
-        for &operand in node.op.buffer_operands(&node.operands) {
-            self.need(operand, value.position());
-        }
+        self.graph.buffer_operands(value).for_each(|operand| self.need(operand, value.position()));
     }
 
-    fn set(&mut self, site: Site, hole: Id, expr: Expr) {
-        self.drafts[site.kernel].stages[site.stage].exprs[hole].0 = expr;
+    fn stage(&mut self, site: Site) -> &mut StageBuilder {
+        &mut self.drafts[site.kernel].stages[site.stage]
     }
 
-    fn push(&mut self, site: Site, expr: Expr, dtype: DType) -> Id {
-        self.drafts[site.kernel].stages[site.stage].push(expr, dtype)
+    fn hole(&mut self, site: Site, dtype: DType) -> ExprId {
+        self.stage(site).exprs.push((DraftExpr::Hole, dtype))
+    }
+
+    fn fill(&mut self, at: &Use, expr: Expr) {
+        self.stage(at.site).exprs[at.hole].0 = DraftExpr::Filled(expr);
+    }
+
+    fn alias(&mut self, at: &Use, other: ExprId) {
+        self.stage(at.site).exprs[at.hole].0 = DraftExpr::Alias(other);
+    }
+
+    fn push(&mut self, site: Site, expr: Expr, dtype: DType) -> ExprId {
+        self.stage(site).exprs.push((DraftExpr::Filled(expr), dtype))
     }
 
     /// Joins the uses that read one element in one stage, and puts the first to run first.
@@ -152,7 +175,7 @@ impl Fuser<'_> {
         uses.dedup_by(|other, kept| {
             let equal = (other.site, &other.index) == (kept.site, &kept.index);
             if equal {
-                self.set(other.site, other.hole, Expr::Same(kept.hole));
+                self.alias(other, kept.hole);
                 kept.covers |= other.covers;
                 kept.repeats |= other.repeats;
                 kept.nested |= other.nested;
@@ -162,9 +185,13 @@ impl Fuser<'_> {
         uses
     }
 
-    fn element(&mut self, kernel: usize, value: Value, role: Role, index: &[Dim]) -> Element {
-        let memory = self.drafts[kernel].slot(value, role);
-        Element { memory, offset: flatten(index, self.graph.shape(value)) }
+    fn tensor(&mut self, kernel: usize, value: Value, usage: Usage) -> Storage {
+        let is_constant = self.precomputed[value.position()];
+        self.drafts[kernel].tensor(value, if is_constant { Usage::Constant } else { usage })
+    }
+
+    fn subscript(&mut self, kernel: usize, value: Value, usage: Usage, index: &[Dim]) -> Subscript {
+        self.tensor(kernel, value, usage).at(flatten(index, self.graph.shape(value)))
     }
 
     /// Lets each use read `value` from where it is stored.
@@ -172,9 +199,9 @@ impl Fuser<'_> {
         for at in uses {
             let expr = match literal(self.graph, value) {
                 Some(scalar) => Expr::Literal(scalar),
-                None => Expr::Load(self.element(at.site.kernel, value, Role::Read, &at.index)),
+                None => Expr::Load(self.subscript(at.site.kernel, value, Usage::Input, &at.index)),
             };
-            self.set(at.site, at.hole, expr);
+            self.fill(at, expr);
         }
     }
 
@@ -201,22 +228,28 @@ impl Fuser<'_> {
         if free && plain && needed_at.is_none() {
             return uses.into_iter().for_each(|at| self.expand(value, at));
         }
-        let stands_alone = matches!(
-            node.op,
-            Op::Contiguous
-                | Op::Scan(_)
-                | Op::ArgSort { .. }
-                | Op::Scatter(_)
-                | Op::UpdateSlice(_)
-                | Op::Tiled(Tiled::Records(_))
-        );
-        let in_time = |at: &Use| {
-            needed_at.is_none_or(|step| self.drafts[at.site.kernel].root.position() < step)
+        let stands_alone = match &self.analysis.operators[value.position()] {
+            Some(operator) => !operator.has_epilogue(),
+            None => matches!(
+                node.op,
+                Op::Scan(_) | Op::Scatter(_) | Op::UpdateSlice(_) | Op::Extension(..)
+            ),
         };
-        let joins =
-            !stands_alone && plain && uses.first().is_some_and(|at| roomy(at) && in_time(at));
-        if !(joins && (self.compute_in_place(value, &uses) || self.compute_in_stage(value, &uses)))
-        {
+        let too_late = |at: &Use| {
+            needed_at.is_some_and(|step| step <= self.drafts[at.site.kernel].root.position())
+        };
+        let joined = match uses.first() {
+            _ if stands_alone => Err("it needs a kernel of its own"),
+            _ if !plain => Err("the index at which it is read has grown too long"),
+            None => Err("it is needed only as a whole tensor"),
+            Some(at) if !roomy(at) => Err("its reader's kernel is full"),
+            Some(at) if too_late(at) => Err("it is needed whole before its reader runs"),
+            Some(_) => (self.compute_in_place(value, &uses)).or_else(|reason| {
+                self.compute_in_stage(value, &uses).map_err(|other| other.unwrap_or(reason))
+            }),
+        };
+        if let Err(reason) = joined {
+            tracing::debug!("{value} ({}) is not fused: {reason}", node.origin);
             self.compute_in_kernel(value);
             self.load(value, &uses);
         }
@@ -228,52 +261,44 @@ impl Fuser<'_> {
             || uses.iter().any(|at| at.site.kernel != uses[0].site.kernel)
     }
 
-    fn compute_in_place(&mut self, value: Value, uses: &[Use]) -> bool {
+    fn compute_in_place(&mut self, value: Value, uses: &[Use]) -> Result<(), Refusal> {
         let (first, later) = (&uses[0], &uses[1..]);
         let escapes = self.escapes(value, uses);
         let kept = escapes || !later.is_empty();
-        if first.repeats || later.iter().any(|at| at.site == first.site) || (kept && !first.covers)
-        {
-            return false;
+        if first.repeats || later.iter().any(|at| at.site == first.site) {
+            return Err("its elements would be computed more than once");
+        } else if kept && !first.covers {
+            return Err("its first reader needs only a part, and others need it too");
         }
-        let draft = &self.drafts[first.site.kernel];
-        if self.analysis.ends_epilogue[value.position()] && !draft.can_follow_contraction(first) {
-            return false;
+        let follows = self.drafts[first.site.kernel].can_be_epilogue(first)
+            && (!self.analysis.has_epilogue(value)
+                || digits(&flatten(&first.index, self.graph.shape(value))).is_some());
+        if self.analysis.ends_epilogue[value.position()] && !follows {
+            return Err("it ends an epilogue, which its reader cannot be part of");
         }
-        if self.analysis.is_contraction[value.position()]
-            && !draft.can_follow(first, self.graph.shape(value))
-        {
-            return false;
-        }
-        if !kept {
+        if kept {
+            self.keep_rows(value, first.site.kernel, &first.index, later)?;
+            self.keep(value, first.clone(), later, escapes);
+        } else {
             self.expand(value, first.clone());
-            return true;
         }
-        let Some(rows) = self.rows_with(value, first.site.kernel, &first.index, later) else {
-            return false;
-        };
-        self.drafts[first.site.kernel].rows = rows;
-        self.keep(value, first.clone(), later, escapes);
-        true
+        Ok(())
     }
 
-    fn compute_in_stage(&mut self, value: Value, uses: &[Use]) -> bool {
-        let kernel = uses[0].site.kernel;
-        let draft = &self.drafts[kernel];
+    /// Fails with `None` if an earlier stage is out of the question.
+    fn compute_in_stage(&mut self, value: Value, uses: &[Use]) -> Result<(), Option<Refusal>> {
+        let (kernel, draft) = (uses[0].site.kernel, &self.drafts[uses[0].site.kernel]);
         let worthwhile = self.analysis.work[value.position()] * 8.0 >= draft.work;
-        if !draft.takes_stages()
-            || draft.awaits_contraction
-            || !worthwhile
-            || self.analysis.ends_epilogue[value.position()]
-        {
-            return false;
+        let in_epilogue = draft.awaits_operator || self.analysis.ends_epilogue[value.position()];
+        if !draft.takes_stages() || in_epilogue || !worthwhile {
+            return Err(None);
         }
         // Axes that every reader indexes alike by whole rows are shared. The others get new loops.
         let inside: Vec<&Use> = uses.iter().filter(|at| at.site.kernel == kernel).collect();
         let (mut indices, mut index) = (Vec::new(), Vec::new());
         for (axis, size) in self.graph.shape(value).iter().enumerate() {
             let at = &inside[0].index[axis];
-            let shared = index::digits(at).filter(|(digits, count, base)| {
+            let shared = digits(at).filter(|(digits, count, base)| {
                 let rows = &self.drafts[kernel].rows;
                 let unused =
                     digits.iter().all(|(own, _)| rows.contains(own) && !indices.contains(own));
@@ -291,43 +316,43 @@ impl Fuser<'_> {
                 indices.push(fresh);
             }
         }
-        let Some(rows) = self.rows_with(value, kernel, &index, uses) else { return false };
-        self.drafts[kernel].rows = rows;
+        self.keep_rows(value, kernel, &index, uses)?;
         let at = self.open_stage(kernel, indices, index, self.graph.dtype(value));
         self.keep(value, at, uses, self.escapes(value, uses));
-        true
+        Ok(())
     }
 
-    /// The rows that `kernel` would be left with if it kept `value`, defined at `index`, for
-    /// `uses`. `None` if those are too few, or too long to stay in cache.
-    fn rows_with(
-        &self,
+    /// Leaves `kernel` only the rows that let it keep `value`, defined at `index`, for `uses`.
+    fn keep_rows(
+        &mut self,
         value: Value,
         kernel: usize,
         index: &[Dim],
         uses: &[Use],
-    ) -> Option<Vec<Index>> {
+    ) -> Result<(), Refusal> {
         let inside = uses.iter().filter(|at| at.site.kernel == kernel).map(|at| &at.index[..]);
-        self.drafts[kernel].rows_with(self.graph.shape(value), index, inside)
+        let rows = self.drafts[kernel].rows_with(self.graph.shape(value), index, inside);
+        self.drafts[kernel].rows =
+            rows.ok_or("the rows would be too few, or too long for the cache")?;
+        Ok(())
     }
 
     /// Computes `value` for `at`, and stores it for `readers`.
     fn keep(&mut self, value: Value, at: Use, readers: &[Use], escapes: bool) {
         let (site, ty) = (at.site, &self.graph[value].ty);
-        let inner = self.drafts[site.kernel].stages[site.stage].open(ty.dtype);
-        if escapes {
-            let element = self.element(site.kernel, value, Role::Write, &at.index);
-            self.set(site, at.hole, Expr::Keep(element, inner));
-            for reader in readers {
-                let role = if reader.site.kernel == site.kernel { Role::Write } else { Role::Read };
-                let element = self.element(reader.site.kernel, value, role, &reader.index);
-                self.set(reader.site, reader.hole, Expr::Load(element));
-            }
-        } else {
-            let memory = self.drafts[site.kernel].local(ty, &at, readers);
-            let element = Element { memory, offset: Dim::ZERO };
-            readers.iter().for_each(|r| self.set(r.site, r.hole, Expr::Load(element.clone())));
-            self.set(site, at.hole, Expr::Keep(element, inner));
+        let inner = self.hole(site, ty.dtype);
+        let local = (!escapes).then(|| self.drafts[site.kernel].local(ty, &at, readers).at(0));
+        let place = |fuser: &mut Self, at: &Use| {
+            let usage = if at.site.kernel == site.kernel { Usage::Output } else { Usage::Input };
+            local
+                .clone()
+                .unwrap_or_else(|| fuser.subscript(at.site.kernel, value, usage, &at.index))
+        };
+        let to = place(self, &at);
+        self.fill(&at, Expr::Store(to, inner));
+        for reader in readers {
+            let from = place(self, reader);
+            self.fill(reader, Expr::Load(from));
         }
         self.expand(value, Use { hole: inner, ..at });
     }
@@ -340,24 +365,27 @@ impl Fuser<'_> {
         index: Vec<Dim>,
         dtype: DType,
     ) -> Use {
-        let stages = &mut self.drafts[kernel].stages;
-        let mut stage = expr::Stage { indices, exprs: Vec::new() };
-        let (site, hole) = (Site { kernel, stage: stages.len() }, stage.open(dtype));
-        stages.push(stage);
-        Use { site, hole, index, covers: true, repeats: false, nested: false }
+        let site = Site { kernel, stage: self.drafts[kernel].stages.len() };
+        self.drafts[kernel].stages.push(StageBuilder { indices, ..StageBuilder::default() });
+        Use {
+            site,
+            hole: self.hole(site, dtype),
+            index,
+            covers: true,
+            repeats: false,
+            nested: false,
+        }
     }
 
     /// Starts a kernel whose loops run over `shape`.
     fn open_kernel(&mut self, root: Value, shape: &[Dim]) -> Use {
         // A copy's kernel is the one that computes its operand.
         let node = &self.graph[root];
-        let worker = if node.op == Op::Contiguous { node.operands[0] } else { root };
+        let worker = node.op.extension::<Materialize>().map_or(root, |_| node.operands[0]);
         let work = self.analysis.own_work(self.graph, worker).max(estimate(&Dim::product(shape)));
         let mut draft = Draft::new(root, work);
         let indices: Vec<_> = shape.iter().map(|size| draft.fresh(size)).collect();
         draft.rows = indices.iter().filter(|index| index.extent != 1).cloned().collect();
-        // Slot 0 is always the root.
-        draft.slot(root, Role::Write);
         self.drafts.push(draft);
         let index = indices.iter().map(Dim::from).collect();
         self.open_stage(self.drafts.len() - 1, indices, index, self.graph.dtype(root))

@@ -3,60 +3,56 @@
 
 use tensorkiln_ir::{Dim, Index};
 
-use super::expr::{Expr, Stage};
-use super::index::divisors;
-use super::kernel::{Body, Loops, Product, Stencil};
+use crate::stage::index::divisors;
+use crate::stage::{DraftExpr, Expr, Stage, StageBuilder};
 
-/// Variables from `next` on are unused.
-pub fn normalize(body: &mut Body, mut next: u32) {
-    let stages = match body {
-        Body::Loops(loops) => &mut loops.stages[..],
-        Body::Product(Product { epilogue, .. }) | Body::Stencil(Stencil { epilogue, .. }) => {
-            std::slice::from_mut(epilogue)
-        }
-        _ => return,
-    };
-    for stage in stages {
-        resolve_lookups(stage);
-        for id in 0..stage.exprs.len() {
-            if let Expr::Reduce { indices, trace: None, .. } = stage.expr(id) {
-                let mut loops = indices.clone();
-                loops.retain(|index| index.extent != 1);
-                reshape(&mut loops, std::slice::from_mut(stage), &mut next);
-                if let Expr::Reduce { indices, .. } = &mut stage.exprs[id].0 {
-                    *indices = loops;
-                }
+/// The loops inside a stage's expressions. Variables from `next` on are unused.
+pub fn normalize_stage(stage: &mut Stage, next: &mut u32) {
+    resolve_gathers(stage);
+    for id in stage.exprs.keys() {
+        if let Expr::Reduce { indices, scan: None, .. } = stage.expr(id) {
+            let mut loops = indices.clone();
+            loops.retain(|index| index.extent != 1);
+            reshape(&mut loops, std::slice::from_mut(stage), next);
+            if let Expr::Reduce { indices, .. } = &mut stage.exprs[id].0 {
+                *indices = loops;
             }
-        }
-    }
-    if let Body::Loops(Loops { rows, stages, .. }) = body {
-        reshape(rows, stages, &mut next);
-        for stage in stages {
-            let mut loops = std::mem::take(&mut stage.indices);
-            reshape(&mut loops, std::slice::from_mut(stage), &mut next);
-            stage.indices = loops;
         }
     }
 }
 
-/// A lookup at a position that is index arithmetic, and surely in range, is only a view.
-fn resolve_lookups(stage: &mut Stage) {
-    let mut changed = false;
-    for id in 0..stage.exprs.len() {
-        let Expr::Lookup { index, position, body, .. } = stage.expr(id).clone() else { continue };
-        let position = match stage.expr(position) {
+/// The loops around them.
+pub fn normalize_loops(rows: &mut Vec<Index>, stages: &mut [Stage], next: &mut u32) {
+    reshape(rows, stages, next);
+    for stage in stages {
+        let mut loops = std::mem::take(&mut stage.indices);
+        reshape(&mut loops, std::slice::from_mut(stage), next);
+        stage.indices = loops;
+    }
+}
+
+/// A gather at a position that is index arithmetic, and surely in range, is only a view.
+fn resolve_gathers(stage: &mut Stage) {
+    let mut resolved = Vec::new();
+    for id in stage.exprs.keys() {
+        let Expr::Gather { index, operands: [position, body], .. } = stage.expr(id) else {
+            continue;
+        };
+        let position = match stage.expr(*position) {
             Expr::Index(dim) => dim.clone(),
             Expr::Literal(scalar) => Dim::from(scalar.to_i128() as i64),
             _ => continue,
         };
         if position.is_within(&index.extent) {
+            resolved.push((id, *body));
+            let index = index.clone();
             stage.map_dims(|dim| dim.with(&index, &position));
-            stage.exprs[id].0 = Expr::Same(body);
-            changed = true;
         }
     }
-    if changed {
-        stage.compact(stage.root());
+    if !resolved.is_empty() {
+        let (root, mut draft) = (stage.root(), StageBuilder::from(std::mem::take(stage)));
+        resolved.into_iter().for_each(|(id, body)| draft.exprs[id].0 = DraftExpr::Alias(body));
+        *stage = draft.finish(root);
     }
 }
 
@@ -68,7 +64,11 @@ fn reshape(loops: &mut Vec<Index>, stages: &mut [Stage], next: &mut u32) {
     };
     let mut at = 0;
     while let Some(index) = loops.get(at).cloned() {
-        let found = stages.iter().flat_map(Stage::dims).flat_map(|dim| divisors(dim, &index));
+        let found = stages
+            .iter()
+            .flat_map(Stage::all)
+            .filter_map(Expr::dim)
+            .flat_map(|dim| divisors(dim, &index));
         let split =
             found.into_iter().find_map(|inner| Some((index.extent.exact_div(&inner)?, inner)));
         let Some((outer, inner)) =
@@ -90,7 +90,7 @@ fn reshape(loops: &mut Vec<Index>, stages: &mut [Stage], next: &mut u32) {
             }
             _ => false,
         };
-        if stages.iter().flat_map(Stage::dims).all(counts_as_one) {
+        if stages.iter().flat_map(Stage::all).filter_map(Expr::dim).all(counts_as_one) {
             let joined = fresh(&outer.extent * &inner.extent);
             let join = |dim: &Dim| dim.with(&outer, &Dim::ZERO).with(&inner, &Dim::from(&joined));
             stages.iter_mut().for_each(|stage| stage.map_dims(join));

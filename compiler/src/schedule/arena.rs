@@ -10,7 +10,7 @@ use tensorkiln_ir::abi::ALIGNMENT;
 use tensorkiln_ir::program::{Action, Buffer, Place};
 use tensorkiln_ir::{Dim, Program};
 
-use crate::fuse::index::estimate;
+use crate::stage::index::estimate;
 
 /// A best-fit allocator of offsets.
 #[derive(Default)]

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::graph::{Condition, Guard, HostCall};
 use tensorkiln_ir::program::{Action, Buffer, Place};
-use tensorkiln_ir::{Dim, Graph, Op, Result, Symbol, TensorType, Value};
+use tensorkiln_ir::{Dim, Graph, Op, Symbol, TensorType, Value};
 
-use super::body::Body;
-use super::{buffer_operands, is_late};
+use super::is_late;
+use super::region::RegionScheduler;
 
 /// The sizes of `types` that are defined by passing values of the types `given`, with those values.
 fn passed_sizes<'t>(
@@ -27,14 +27,14 @@ fn output_types(graph: &Graph) -> impl Iterator<Item = &TensorType> {
     graph.outputs.iter().map(|output| &graph[output.value].ty)
 }
 
-impl Body<'_, '_> {
+impl RegionScheduler<'_, '_> {
     /// Schedules `value` if it is such a node, and gives the buffers of its results.
-    pub fn control(&mut self, value: Value) -> Result<Option<Vec<Buffer>>> {
+    pub fn control(&mut self, value: Value) -> Option<Vec<Buffer>> {
         let node = &self.graph[value];
         let operands = |body: &Self| {
             node.operands.iter().map(|&operand| body.buffer(operand)).collect::<Vec<_>>()
         };
-        Ok(Some(match &node.op {
+        Some(match &node.op {
             Op::DefineSize(size) => {
                 let message = format!("{}: a size or a position is out of range", node.origin);
                 let status = self.scheduler.status(message);
@@ -43,17 +43,17 @@ impl Body<'_, '_> {
                 self.define(std::slice::from_ref(size));
                 vec![from]
             }
-            Op::If { bodies, results } => self.branch(value, bodies, results, &operands(self))?,
+            Op::If { results, .. } => self.branch(value, results, &operands(self)),
             &Op::RandomKey { stream } => {
                 let to = self.create(&node.ty);
                 self.actions.push(Action::MakeKey { stream, to });
                 self.scheduler.program.is_random = true;
                 vec![to]
             }
-            Op::While(body) => self.repeat(value, body, &operands(self))?,
+            Op::While(_) => self.repeat(value, &operands(self)),
             Op::Call(call) => self.call_host(value, call),
-            _ => return Ok(None),
-        }))
+            _ => return None,
+        })
     }
 
     fn set_sizes(&mut self, sizes: Vec<(Symbol, Dim)>) {
@@ -77,7 +77,7 @@ impl Body<'_, '_> {
 
     /// The buffers that follow sizes, and that the node of `value` takes once and is last to read.
     fn dying(&self, value: Value) -> Vec<Buffer> {
-        let operands = buffer_operands(self.graph, value);
+        let operands: Vec<Value> = self.graph.buffer_operands(value).collect();
         let mut uses: FxHashMap<Value, usize> = FxHashMap::default();
         operands.iter().for_each(|&operand| *uses.entry(operand).or_default() += 1);
         let dies = |x: &Value| uses[x] == 1 && self.last_use[x.position()] == value.position();
@@ -108,22 +108,16 @@ impl Body<'_, '_> {
         self.actions.extend(moves);
     }
 
-    fn branch(
-        &mut self,
-        value: Value,
-        bodies: &[Arc<Graph>; 2],
-        types: &[TensorType],
-        operands: &[Buffer],
-    ) -> Result<Vec<Buffer>> {
+    fn branch(&mut self, value: Value, types: &[TensorType], operands: &[Buffer]) -> Vec<Buffer> {
         let results = self.results(types);
         let mut dying = self.dying(value);
         dying.retain(|&buffer| buffer != operands[0]);
         let (mut arms, mut defined) = ([Vec::new(), Vec::new()], Vec::new());
-        for (graph, actions) in bodies.iter().zip(&mut arms) {
-            let mut arm = Body::new(self.scheduler, graph, &operands[1..]);
+        for (region, actions) in self.region.nested[&value].iter().zip(&mut arms) {
+            let mut arm = RegionScheduler::new(self.scheduler, region, &operands[1..]);
             arm.owned.extend(&dying);
-            let values = arm.run()?;
-            let sizes = passed_sizes(types, output_types(graph));
+            let values = arm.run();
+            let sizes = passed_sizes(types, output_types(region.graph));
             defined.extend(sizes.iter().map(|(size, _)| size.clone()));
             arm.set_sizes(sizes);
             arm.hand_over(values.into_iter().zip(results.iter().copied()).collect(), |_| true);
@@ -133,7 +127,7 @@ impl Body<'_, '_> {
         dying.iter().for_each(|buffer| _ = self.owned.remove(buffer));
         results.iter().for_each(|&result| self.adopt(result));
         self.define(&defined);
-        Ok(results)
+        results
     }
 
     /// New buffers, of which those that do not follow sizes start their lives.
@@ -147,8 +141,8 @@ impl Body<'_, '_> {
         results
     }
 
-    fn repeat(&mut self, value: Value, graph: &Graph, operands: &[Buffer]) -> Result<Vec<Buffer>> {
-        let node = &self.graph[value];
+    fn repeat(&mut self, value: Value, operands: &[Buffer]) -> Vec<Buffer> {
+        let (node, region) = (&self.graph[value], &self.region.nested[&value][0]);
         let types = node.op.results().unwrap_or_default();
         let first =
             passed_sizes(&types, node.operands[1..].iter().map(|&operand| &self.graph[operand].ty));
@@ -165,10 +159,10 @@ impl Body<'_, '_> {
         let inputs = [&carried[..], &operands[1 + carried.len()..]].concat();
         let allocated: Vec<Buffer> =
             carried.iter().copied().filter(|&buffer| self.follows_sizes(buffer)).collect();
-        let mut body = Body::new(self.scheduler, graph, &inputs);
+        let mut body = RegionScheduler::new(self.scheduler, region, &inputs);
         body.writable.clone_from(&carried);
         body.owned.extend(&allocated);
-        let next = body.run()?;
+        let next = body.run();
         let targets = [condition].into_iter().chain(carried.iter().copied());
         let (kept, mut changed): (Vec<_>, Vec<_>) =
             next.into_iter().zip(targets).partition(|(from, to)| from == to);
@@ -180,13 +174,13 @@ impl Body<'_, '_> {
         }
         kept.iter().for_each(|(buffer, _)| _ = body.owned.remove(buffer));
         allocated.into_iter().for_each(|buffer| body.destroy(buffer));
-        body.set_sizes(passed_sizes(&types, output_types(graph).skip(1)));
+        body.set_sizes(passed_sizes(&types, output_types(region.graph).skip(1)));
         body.hand_over(changed, |_| true);
         let body = body.finish();
         self.actions.push(Action::While { condition, body });
         self.destroy(condition);
         self.define(&varying);
-        Ok(carried)
+        carried
     }
 
     fn call_host(&mut self, value: Value, call: &Arc<HostCall>) -> Vec<Buffer> {

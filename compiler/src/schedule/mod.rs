@@ -1,72 +1,52 @@
-//! Turns a graph into the sequence of actions: its kernels in order, with the buffers' lifetimes,
+//! Turns bound kernels into the sequence of actions: their calls in order, with the buffers' lifetimes,
 //! the guards, and control flow around them.
 
 mod arena;
-mod body;
-mod calls;
 mod control;
+mod region;
 
+use cranelift_entity::PrimaryMap;
 use rustc_hash::FxHashSet;
 use tensorkiln_ir::graph::Port;
-use tensorkiln_ir::program::{Action, Buffer, BufferData, Place, Signature};
-use tensorkiln_ir::{Dim, Graph, Program, Result, Symbol, Target, TensorType, Value, abi};
+use tensorkiln_ir::program::{Action, Buffer, BufferData, Call, Place, Signature};
+use tensorkiln_ir::{Dim, Program, Symbol, TensorType};
 
-pub use self::arena::plan_arena;
-use self::body::Body;
-use self::calls::Calls;
-use crate::weights::before_reshapes;
-use crate::{Options, Share};
+use self::arena::plan_arena;
+use self::region::RegionScheduler;
+use crate::Options;
+use crate::bind::{Blueprint, BlueprintId, Bound, BoundKernel};
+use crate::kernels::loops::Loops;
+use crate::lower::{KernelInfo, Lowered};
 
 /// A program under construction.
 struct Scheduler<'a> {
-    target: &'a Target,
     options: &'a Options,
-    /// Whether work on constants becomes recipes.
-    recipes: bool,
+    blueprints: PrimaryMap<BlueprintId, Blueprint>,
+    kernels: PrimaryMap<BlueprintId, KernelInfo>,
     program: Program,
-    calls: Calls,
     /// The late sizes that have a value by now.
     defined: FxHashSet<Symbol>,
-}
-
-/// The values that the node of `value` takes as whole buffers, rather than through a kernel's loads.
-pub fn buffer_operands(graph: &Graph, value: Value) -> Vec<Value> {
-    let node = &graph[value];
-    let operands = node.op.buffer_operands(&node.operands);
-    operands.iter().map(|&operand| before_reshapes(graph, operand)).collect()
 }
 
 fn is_late(ty: &TensorType) -> bool {
     ty.shape.iter().any(Dim::is_late)
 }
 
-/// The program of `graph`, with each temporary yet to be given its offset.
-pub fn schedule(
-    graph: &Graph,
-    target: &Target,
-    options: &Options,
-    recipes: bool,
-    share: Share<'_>,
-) -> Result<Program> {
+/// The program that calls the `lowered` kernels, as yet without an entry function.
+pub fn schedule(bound: Bound, lowered: Lowered, options: &Options) -> Program {
+    let (Bound { region, blueprints, params, blobs }, Lowered { module, kernels }) =
+        (bound, lowered);
+    let graph = region.graph;
     let typed = |ports: &[Port]| -> Vec<(String, TensorType)> {
         ports.iter().map(|port| (port.name.clone(), graph[port.value].ty.clone())).collect()
     };
     let (inputs, outputs) = (typed(&graph.inputs), typed(&graph.outputs));
     let signature =
         Signature { inputs, outputs, sizes: graph.input_sizes(), states: graph.states.clone() };
-    let program = Program {
-        signature: signature.clone(),
-        params: vec![0; abi::PARAMS_HEADER_BYTES],
-        ..Program::default()
-    };
-    let mut scheduler = Scheduler {
-        target,
-        options,
-        recipes,
-        program,
-        calls: Calls::default(),
-        defined: FxHashSet::default(),
-    };
+    let program =
+        Program { signature: signature.clone(), module, params, blobs, ..Program::default() };
+    let mut scheduler =
+        Scheduler { options, blueprints, kernels, program, defined: FxHashSet::default() };
     let mut buffer = |ty: &TensorType, place| {
         scheduler.program.buffers.push(BufferData { ty: ty.clone(), place })
     };
@@ -81,9 +61,9 @@ pub fn schedule(
     let outputs: Vec<Buffer> =
         signature.outputs.iter().enumerate().map(|(k, (_, ty))| buffer(ty, place(k, ty))).collect();
 
-    let mut body = Body::new(&mut scheduler, graph, &inputs);
+    let mut body = RegionScheduler::new(&mut scheduler, &region, &inputs);
     body.aim_at(&outputs);
-    let results = body.run()?;
+    let results = body.run();
     let state_inputs: Vec<Buffer> = graph.states.iter().map(|state| inputs[state.input]).collect();
     let (mut states, mut moves) = (Vec::new(), Vec::new());
     for (position, (&from, &to)) in results.iter().zip(&outputs).enumerate() {
@@ -104,11 +84,38 @@ pub fn schedule(
         body.copy(from, to);
     }
     scheduler.program.sequence = body.finish();
-    scheduler.calls.finish(&mut scheduler.program, target, share)?;
-    Ok(scheduler.program)
+    plan_arena(scheduler.program)
 }
 
 impl Scheduler<'_> {
+    /// The action that runs `kernel`, if anything need run.
+    fn call(
+        &mut self,
+        kernel: &BoundKernel,
+        inputs: Vec<Buffer>,
+        outputs: Vec<Buffer>,
+    ) -> Option<Action> {
+        let (info, kind) =
+            (&self.kernels[kernel.blueprint?], &self.blueprints[kernel.blueprint?].kind);
+        let call = Call {
+            origins: kernel.origins.clone(),
+            func_name: info.name.clone(),
+            inputs,
+            outputs,
+            sizes: info.sizes.clone(),
+            param_start_offset: kernel.param_start_offset,
+            tasks: info.tasks.clone(),
+            scratch_bytes: info.scratch_bytes.clone(),
+            operations: info.operations.clone(),
+            cycles: info.cycles.clone(),
+            status_base: self.program.faults.len() as i32,
+            faults: kernel.faults.len(),
+        };
+        self.program.faults.extend_from_slice(&kernel.faults);
+        let transposes = kind.downcast().is_some_and(Loops::is_transposition);
+        Some(if transposes { Action::TransposeTensor(call) } else { Action::CallFunction(call) })
+    }
+
     /// A new status, which stands for `message`.
     fn status(&mut self, message: String) -> i32 {
         self.program.faults.push(message);

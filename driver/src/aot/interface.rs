@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use tensorkiln_ir::abi::{self, Host};
 use tensorkiln_ir::kernel::CompareOp::{self, Eq, Lt, LtUnsigned, Ne};
 use tensorkiln_ir::kernel::{
-    Access, BinaryOp, Builder, Callee, Conversion, Function, Inst, Lane, Type, Var,
+    Access, BinaryOp, Builder, Callee, ControlFlow, Conversion, Function, Inst, Lane, Type, Var,
 };
 use tensorkiln_ir::params::{self, Header};
 use tensorkiln_ir::{Isa, ObjectPlan, Program};

@@ -63,7 +63,7 @@ fn every_way(graph: &Graph) -> Vec<(String, Executable)> {
     let others = others.into_iter().filter(|_| host.isa.has_fma());
     let build = |(backend, target): (Backend, Target)| {
         let fenced = tensorkiln_compiler::Options { fenced: true, ..Default::default() };
-        let program = tensorkiln_compiler::compile(graph, &target, &fenced).unwrap();
+        let program = crate::compile_for(graph, &target, &fenced).unwrap();
         program.verify().unwrap();
         let options = Options { backend, settings, ..Options::default() };
         // SAFETY: the compiler made it.

@@ -106,7 +106,7 @@ fn the_inner_loops_of_tiles_neither_spill_nor_move() {
         });
         for isa in [Avx2, Avx2Vnni, Avx512, Avx512Vnni] {
             let target = Target::full(Cpu::typical(isa));
-            let program = tensorkiln_compiler::compile(&graph, &target, &Default::default());
+            let program = crate::compile_for(&graph, &target, &Default::default());
             for tile in program.unwrap().module.functions {
                 if !tile.name.starts_with("tile") || seen.contains(&(isa, tile.name.clone())) {
                     continue;

@@ -13,7 +13,9 @@ mod lifetimes;
 mod models;
 mod objects;
 
+use tensorkiln_compiler as compiler;
 use tensorkiln_driver::Backend;
+use tensorkiln_ir::{Graph, Program, Result, Target};
 
 /// The back ends of this build.
 fn backends() -> Vec<Backend> {
@@ -30,4 +32,10 @@ fn cross_tools() -> bool {
 /// AVX2 load, as no processor does, so `scripts/emulated-tests.sh` turns that off for Haswell.
 fn fences() -> bool {
     std::env::var_os("TENSORKILN_TEST_UNFENCED").is_none()
+}
+
+/// The program of `graph` for any target, in the layout that suits it.
+fn compile_for(graph: &Graph, target: &Target, options: &compiler::Options) -> Result<Program> {
+    let layout = compiler::Layout::for_isa(target.cpu.isa);
+    compiler::compile(graph, &layout, target, options, compiler::Hooks::default())
 }

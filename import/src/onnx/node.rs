@@ -1,11 +1,9 @@
 //! A node as an operator's conversion sees it: its inputs, and its attributes by type.
 
-use std::rc::Rc;
-
 use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
-use super::operators::{Quantized, Sequence};
+use super::operators::Sequence;
 use super::proto::{self, kind};
 use super::tracked::Tracked;
 use super::{Model, Options, tensor};
@@ -16,8 +14,6 @@ pub enum Item {
     /// An input that is left out, or an empty optional.
     Absent,
     Tensor(Value),
-    /// A tensor, and the integers that it was made from, which a product may use in its place.
-    Dequantized(Value, Rc<Quantized>),
     /// A weight of 4-bit integers, widened to 8 bits.
     Nibbles(Value),
     Sequence(Sequence),
@@ -26,7 +22,7 @@ pub enum Item {
 impl Item {
     pub fn tensor(&self) -> Result<Value> {
         match *self {
-            Self::Tensor(value) | Self::Dequantized(value, _) => Ok(value),
+            Self::Tensor(value) => Ok(value),
             Self::Absent => bail!("a tensor is missing"),
             Self::Nibbles(_) => {
                 bail!(Unsupported, "4-bit integers are supported only as weights to dequantize")

@@ -1,6 +1,6 @@
 //! The typing rule of each primitive.
 
-use super::{Binary, Conv, Graph, Op, Reduction, TensorType, Tiled, Unary, Value, Window};
+use super::{Binary, Conv, Graph, Op, Reduction, TensorType, Unary, Value, Window};
 use crate::encoding::ACTIVATION_BLOCK;
 use crate::limits::{MAX_RANK, MAX_STRIDE, MAX_TENSOR_BYTES};
 use crate::{DType, Dim, Error, Result, Symbol, bail, ensure};
@@ -23,6 +23,13 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[Value]) -> Result<Tensor
     checked(ty)
 }
 
+impl Op {
+    /// The type that the operation yields for operands of these types.
+    pub fn result_type(&self, operands: &[TensorType]) -> Result<TensorType> {
+        checked(rule(self, &operands.iter().collect::<Vec<_>>())?)
+    }
+}
+
 /// Refuses a type that is past the limits.
 pub(super) fn checked(ty: TensorType) -> Result<TensorType> {
     ensure!(ty.rank() <= MAX_RANK, "{} axes are more than the limit of {MAX_RANK}", ty.rank());
@@ -42,10 +49,10 @@ pub(super) fn checked(ty: TensorType) -> Result<TensorType> {
     Ok(ty)
 }
 
-pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
+fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
     let like = |x: &TensorType, dtype| TensorType { dtype, shape: x.shape.clone() };
     Ok(match (op, operands) {
-        (Op::Input(_, ty), []) => ty.clone(),
+        (Op::Input(_, ty), []) | (Op::Extension(_, ty), _) => ty.clone(),
         (Op::Constant(array), []) => array.ty(),
         (Op::Sizes(sizes), []) => TensorType::new(DType::I64, [sizes.len()]),
         (Op::Iota(size), []) => TensorType::new(DType::I64, [size]),
@@ -89,7 +96,6 @@ pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
             ensure!(fits, "the bits of {} cannot be read as {dtype}", x.dtype);
             like(x, dtype)
         }
-        (Op::Contiguous, &[x]) => x.clone(),
         (Op::Dequantize(encoding), &[x]) => {
             let blocks = whole_blocks(x, DType::U8, encoding.block_bytes())?;
             like(&with_axis(x, x.rank() - 1, blocks * encoding.block_len()), DType::F32)
@@ -166,14 +172,6 @@ pub(super) fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
             TensorType::new(DType::Bool, [0])
         }
         (Op::Call(_), _) => TensorType::new(DType::Bool, [0]),
-        (&Op::Tiled(Tiled::Records(bytes)), &[x]) => {
-            let blocks = whole_blocks(x, DType::F32, ACTIVATION_BLOCK)?;
-            TensorType::new(
-                DType::U8,
-                [blocks, Dim::product(&x.shape[..x.rank() - 1]), bytes.into()],
-            )
-        }
-        (Op::Tiled(tiled), &[x, _]) => tiled_product(tiled, x)?,
         _ => bail!("the operation cannot take {} operands", operands.len()),
     })
 }
@@ -254,22 +252,6 @@ fn convolution(conv: &Conv, x: &TensorType, filter: &TensorType) -> Result<Tenso
         }
         _ => bail!("{x} cannot be convolved with {filter} in {} groups", conv.groups),
     }
-}
-
-fn tiled_product(tiled: &Tiled, x: &TensorType) -> Result<TensorType> {
-    let (conv, columns) = match (tiled, &x.shape[..]) {
-        (Tiled::MatMul { columns, accumulator }, [rows @ .., _]) => {
-            return Ok(TensorType::new(*accumulator, rows.iter().chain([&Dim::from(*columns)])));
-        }
-        (Tiled::Blocks { columns, .. }, [_, rows, _]) => {
-            return Ok(TensorType::new(DType::F32, [rows, &Dim::from(*columns)]));
-        }
-        (Tiled::Depthwise(conv), [_, _, _, channels]) => (conv, channels.clone()),
-        (Tiled::Winograd { conv, columns, .. }, [_, _, _, _]) => (conv, Dim::from(*columns)),
-        _ => bail!("{x} has the wrong rank"),
-    };
-    let spatial = spatial_positions(conv, &x.shape[1..3])?;
-    Ok(TensorType::new(conv.accumulator, [&x.shape[0], &spatial[0], &spatial[1], &columns]))
 }
 
 fn gathered(data: &TensorType, indices: &[&TensorType]) -> Result<TensorType> {

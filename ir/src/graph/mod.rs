@@ -8,6 +8,7 @@ mod infer;
 mod interpret;
 mod op;
 pub(crate) mod print;
+mod simplify;
 mod specialize;
 mod verify;
 
@@ -15,8 +16,8 @@ use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
 
-pub use interpret::{HostFn, evaluate, interpret, interpret_with};
-pub use op::{Binary, Compare, Conv, HostCall, Op, Reduction, Tiled, Unary, Window};
+pub use interpret::{HostFn, apply, evaluate, interpret, interpret_with};
+pub use op::{Binary, Compare, Conv, Extension, HostCall, Op, Reduction, Resolve, Unary, Window};
 
 use crate::{Array, DType, Dim, Result, Symbol};
 
@@ -240,6 +241,12 @@ impl Graph {
             Op::Constant(array) => Some(array),
             _ => None,
         }
+    }
+
+    /// The values that the node of `value` takes as whole buffers, not through a kernel's loads.
+    pub fn buffer_operands(&self, value: Value) -> impl Iterator<Item = Value> {
+        let operands = self[value].op.buffer_operands(&self[value].operands);
+        operands.iter().map(|&operand| self.before_reshapes(operand))
     }
 
     /// The named sizes of the inputs, in order of first appearance.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Graph, TensorType};
-use crate::{Array, DType, Dim, Encoding, Scalar, Symbol};
+use crate::{Array, DType, Dim, Encoding, Result, Scalar, Structural, Symbol};
 
 /// An elementwise function of one operand. From `Sqrt` on they take floats only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -142,6 +142,17 @@ pub struct Conv {
     pub accumulator: DType,
 }
 
+impl Conv {
+    /// The same convolution with `change` applied to each size in it.
+    pub fn map_dims(&self, mut change: impl FnMut(&Dim) -> Dim) -> Self {
+        let mut conv = self.clone();
+        let taps = conv.windows.iter_mut().map(|window| &mut window.taps);
+        let padding = conv.padding.iter_mut().flat_map(|(before, after)| [before, after]);
+        taps.chain(padding).for_each(|dim| *dim = change(dim));
+        conv
+    }
+}
+
 /// A call to an `EnvFunc`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostCall {
@@ -155,40 +166,20 @@ pub struct HostCall {
     pub pure: bool,
 }
 
-/// A product whose weights are laid out for a tile. Only the compiler's own passes make these.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Tiled {
-    /// [`Op::MatMul`] of `[.., m, k]` and panels `[.., panel, k / depth, width, depth]`, where
-    /// `depth` values of `k` are multiplied at once. The result is `[.., m, columns]`.
-    MatMul {
-        /// The columns that are not padding.
-        columns: usize,
-        /// The result's element type.
-        accumulator: DType,
-    },
-    /// Of `f32` rows `[m, k]`: their quantized blocks `[k / 32, m, bytes]`, with this many bytes.
-    Records(usize),
-    /// Of `Records`, and panels of weights that were stored in `encoding`: the `f32` `[m, columns]`.
-    Blocks {
-        /// How the weights were stored.
-        encoding: Encoding,
-        /// The columns that are not padding.
-        columns: usize,
-    },
-    /// Each small group of channels of `[n, height, width, c]` convolved to as many, with its own
-    /// of the weights `[rows, columns, member of the group, c]`.
-    Depthwise(Conv),
-    /// A 3x3 convolution of `[n, height, width, c]` with stride 1, by Winograd's method, with
-    /// transformed weights `[panel, (tile + 2)^2, c, width]`.
-    Winograd {
-        /// The convolution's geometry.
-        conv: Conv,
-        /// The side of the square of outputs that one transform yields.
-        tile: usize,
-        /// The output channels that are not padding.
-        columns: usize,
-    },
+/// An operator that another crate defines, as the compiler does for operands that it has packed.
+/// Its node says what type it yields.
+pub trait Extension: Structural {
+    /// How it is printed.
+    fn describe(&self) -> String;
+
+    /// Its reference meaning, for the interpreter. `resolve` gives the number that a size is.
+    fn evaluate(&self, operands: &[&Array], ty: &TensorType, resolve: Resolve) -> Result<Array>;
 }
+
+/// See [`Extension::evaluate`].
+pub type Resolve<'a> = &'a dyn Fn(&Dim) -> Dim;
+
+crate::structural_object!(Extension);
 
 /// What a node computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -301,9 +292,8 @@ pub enum Op {
     /// One result of an `If`, a `While` or a `Call`.
     Result(usize),
 
-    /// The operand, stored in row-major order. Only the compiler's own passes make this.
-    Contiguous,
-    Tiled(Tiled),
+    /// No front end makes one.
+    Extension(Arc<dyn Extension>, TensorType),
 }
 
 impl Op {
@@ -320,6 +310,11 @@ impl Op {
     pub fn is_view(&self) -> bool {
         use Op::*;
         matches!(self, Reshape(_) | Permute(_) | Broadcast(_) | Slice { .. } | Windows { .. })
+    }
+
+    /// The operator, if this is an [`Op::Extension`] of that type.
+    pub fn extension<T: Extension>(&self) -> Option<&T> {
+        if let Op::Extension(operator, _) = self { operator.downcast() } else { None }
     }
 
     /// The graphs nested in this node.
@@ -366,6 +361,7 @@ impl Op {
         let mut apply = |dim: &mut Dim| *dim = change(dim);
         match &mut op {
             Op::Input(_, TensorType { shape: dims, .. })
+            | Op::Extension(_, TensorType { shape: dims, .. })
             | Op::Sizes(dims)
             | Op::Reshape(dims)
             | Op::Broadcast(dims)
@@ -378,14 +374,7 @@ impl Op {
                 let bound = symbol.bound().map(change);
                 *symbol = Symbol::late(symbol.name(), bound);
             }
-            Op::Conv(conv) | Op::Tiled(Tiled::Depthwise(conv) | Tiled::Winograd { conv, .. }) => {
-                let padding = conv.padding.iter_mut().flat_map(|(before, after)| [before, after]);
-                conv.windows
-                    .iter_mut()
-                    .map(|window| &mut window.taps)
-                    .chain(padding)
-                    .for_each(apply);
-            }
+            Op::Conv(conv) => *conv = conv.map_dims(change),
             Op::If { results, .. } => {
                 results.iter_mut().flat_map(|ty| &mut ty.shape).for_each(apply)
             }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use super::{Condition, Conv, Graph, Op, Tiled, Window};
+use super::{Condition, Conv, Graph, Op, Window};
 
 /// Constants with at most this many elements are printed in full.
 const SHOWN_ELEMENTS: usize = 8;
@@ -90,14 +90,7 @@ impl fmt::Display for Op {
             Op::Result(position) => write!(f, "result {position}"),
             Op::Dequantize(encoding) => write!(f, "dequantize {encoding}"),
             Op::Quantize => f.write_str("quantize"),
-            Op::Contiguous => f.write_str("contiguous"),
-            Op::Tiled(Tiled::MatMul { .. }) => f.write_str("tiled_matmul"),
-            Op::Tiled(Tiled::Records(_)) => f.write_str("records"),
-            Op::Tiled(Tiled::Blocks { encoding, .. }) => write!(f, "block_matmul {encoding}"),
-            Op::Tiled(Tiled::Depthwise(conv)) => write!(f, "depthwise {conv}"),
-            Op::Tiled(Tiled::Winograd { conv, tile, .. }) => {
-                write!(f, "winograd tile {tile} {conv}")
-            }
+            Op::Extension(operator, _) => f.write_str(&operator.describe()),
         }
     }
 }

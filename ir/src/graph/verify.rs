@@ -17,7 +17,7 @@ use super::{Graph, Node, Op, TensorType, infer};
 use crate::{Atom, Dim, Result, Symbol, bail, ensure};
 
 #[derive(Default)]
-struct Scope {
+struct SizeScope {
     /// The sizes that may be used here, in the order of their definitions.
     visible: Vec<Symbol>,
     /// Each size that has been defined anywhere, and whether it is still visible.
@@ -28,7 +28,7 @@ fn key(symbol: &Symbol) -> (bool, Box<str>) {
     (symbol.is_late(), symbol.name().into())
 }
 
-impl Scope {
+impl SizeScope {
     fn define(&mut self, symbol: &Symbol) -> Result<()> {
         symbol.bound().into_iter().try_for_each(|bound| self.check(bound))?;
         let is_new = self.defined.insert(key(symbol), (symbol.clone(), true)).is_none();
@@ -63,7 +63,7 @@ impl Scope {
 
     /// Defines the sizes of `types` that get one of two values, as a branch's results and what a loop
     /// carries do. `sources` have the types of those values.
-    fn define_passed(&mut self, types: &[TensorType], sources: [Source<'_>; 2]) -> Result<()> {
+    fn define_passed(&mut self, types: &[TensorType], sources: [Passed<'_>; 2]) -> Result<()> {
         let mut passed: FxHashMap<&Symbol, [&Dim; 2]> = FxHashMap::default();
         let mut new = Vec::new();
         for (position, ty) in types.iter().enumerate() {
@@ -105,7 +105,7 @@ impl Scope {
 }
 
 /// The values that one side passes on.
-struct Source<'a> {
+struct Passed<'a> {
     types: Vec<&'a TensorType>,
     kind: Passing,
 }
@@ -120,7 +120,7 @@ enum Passing {
     Never,
 }
 
-impl<'a> Source<'a> {
+impl<'a> Passed<'a> {
     fn outputs(body: &'a Graph, skipped: usize, kind: Passing) -> Self {
         let types = body.outputs.iter().skip(skipped).map(|port| &body[port.value].ty).collect();
         let fails = body.guards.iter().any(|guard| guard.condition.decide() == Some(false));
@@ -131,7 +131,7 @@ impl<'a> Source<'a> {
 impl Graph {
     /// Checks the rules that every pass may rely on.
     pub fn verify(&self) -> Result<()> {
-        let mut scope = Scope::default();
+        let mut scope = SizeScope::default();
         self.verify_ports()?;
         for port in &self.inputs {
             for dim in self.shape(port.value) {
@@ -168,7 +168,7 @@ impl Graph {
         Ok(())
     }
 
-    fn verify_nodes(&self, scope: &mut Scope) -> Result<()> {
+    fn verify_nodes(&self, scope: &mut SizeScope) -> Result<()> {
         for value in self.values() {
             let place = || format!("{value} ({})", self[value].origin);
             self.verify_node(value, scope).map_err(|error| error.at(place()))?;
@@ -176,7 +176,7 @@ impl Graph {
         self.guards.iter().flat_map(|guard| guard.condition.dims()).try_for_each(|d| scope.check(d))
     }
 
-    fn verify_node(&self, value: super::Value, scope: &mut Scope) -> Result<()> {
+    fn verify_node(&self, value: super::Value, scope: &mut SizeScope) -> Result<()> {
         let node = &self[value];
         ensure!(node.operands.iter().all(|&operand| operand < value), "an operand comes later");
         // Typing a branch or a loop reads the ports of its bodies.
@@ -193,8 +193,8 @@ impl Graph {
     }
 
     /// Defines the sizes that `node` does, and checks its bodies.
-    fn verify_definitions(&self, node: &Node, scope: &mut Scope) -> Result<()> {
-        let verify_body = |body: &Graph, scope: &mut Scope| {
+    fn verify_definitions(&self, node: &Node, scope: &mut SizeScope) -> Result<()> {
+        let verify_body = |body: &Graph, scope: &mut SizeScope| {
             ensure!(body.states.is_empty(), "a body has state");
             let outer = scope.visible.len();
             body.verify_nodes(scope).map(|()| scope.leave(outer))
@@ -207,14 +207,14 @@ impl Graph {
                 bodies.iter().try_for_each(|body| verify_body(body, scope))?;
                 scope.define_passed(
                     &results,
-                    bodies.each_ref().map(|body| Source::outputs(body, 0, Passing::Surely)),
+                    bodies.each_ref().map(|body| Passed::outputs(body, 0, Passing::Surely)),
                 )
             }
             Op::While(body) => {
                 let types = node.operands[1..].iter().map(|&operand| &self[operand].ty).collect();
                 let sources = [
-                    Source { types, kind: Passing::Surely },
-                    Source::outputs(body, 1, Passing::Perhaps),
+                    Passed { types, kind: Passing::Surely },
+                    Passed::outputs(body, 1, Passing::Perhaps),
                 ];
                 scope.define_passed(&results, sources)?;
                 verify_body(body, scope)

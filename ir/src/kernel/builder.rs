@@ -7,7 +7,9 @@
 use cranelift_entity::{EntitySet, SecondaryMap};
 use rustc_hash::FxHashMap;
 
-use super::{Access, BinaryOp, Block, Callee, Carried, CompareOp, Conversion, Count, Function};
+use super::{
+    Access, BinaryOp, Block, Callee, Carried, CompareOp, ControlFlow, Conversion, Count, Function,
+};
 use super::{Inst, Lane, Memory, Statement, Type, Var};
 
 #[derive(Default)]
@@ -264,13 +266,13 @@ impl Builder {
 
     /// Loads memory that has its final contents for the rest of the nearest barrier block, and
     /// that can be read even if the loops inside that block do not run.
-    pub fn load_settled(&mut self, ty: Type, access: Access) -> Var {
+    pub fn load_invariant(&mut self, ty: Type, access: Access) -> Var {
         let access = self.fold_access(access, ty);
         let floor = self.scopes.iter().rposition(|scope| scope.barrier).unwrap_or(0);
         self.hoisted(Inst::Load(access), ty, floor)
     }
 
-    /// Makes the current block a barrier for [`Builder::load_settled`], as each arm of a branch is.
+    /// Makes the current block a barrier for [`Builder::load_invariant`], as each arm of a branch is.
     pub fn barrier(&mut self) {
         let depth = self.depth();
         self.scopes[depth].barrier = true;

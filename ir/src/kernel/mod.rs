@@ -19,6 +19,7 @@ mod walk;
 use cranelift_entity::{PrimaryMap, entity_impl};
 
 pub use builder::{Builder, Open};
+pub use control::{ControlFlow, LoopState};
 pub use inst::{Access, BinaryOp, CompareOp, Conversion, Count, Dot, Inst, Memory, UnaryOp};
 pub use interpret::Interpreter;
 pub use walk::Import;

@@ -41,18 +41,18 @@ impl Program {
             };
             ensure!(exists, "{buffer} is {:?}, which the signature lacks", data.place);
         }
-        let mut verifier = Verifier { program: self, live: FxHashSet::default(), record: 0 };
+        let mut verifier = ProgramVerifier { program: self, live: FxHashSet::default(), record: 0 };
         verifier.actions(&self.sequence)
     }
 }
 
-struct Verifier<'a> {
+struct ProgramVerifier<'a> {
     program: &'a Program,
     live: FxHashSet<Buffer>,
     record: usize,
 }
 
-impl Verifier<'_> {
+impl ProgramVerifier<'_> {
     fn place(&self, buffer: Buffer) -> Result<&Place> {
         let data = self.program.buffers.get(buffer);
         data.map(|data| &data.place)

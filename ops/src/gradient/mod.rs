@@ -151,7 +151,7 @@ impl Builder {
             &Op::Binary(function) => self.binary_gradient(function, operands, y, g, at),
             Op::Select if at == 1 => self.select(operands[0], g, 0.0),
             Op::Select => self.select(operands[0], 0.0, g),
-            Op::Cast(_) | Op::Demote(_) | Op::Contiguous => Ok(g),
+            Op::Cast(_) | Op::Demote(_) => Ok(g),
             Op::Reduce(reduction, axes) => {
                 self.reduce_gradient(*reduction, axes, operands[0], y, g)
             }

@@ -37,8 +37,12 @@ pub enum Emit {
     Nodes,
     /// The graph of primitives, as imported
     Graph,
+    /// The graph after the passes that simplify it and lay out its operands
+    Optimized,
     /// The graph's nodes, grouped into kernels
     Fused,
+    /// Which kernels share a function, and where each finds its constants
+    Bound,
     /// The kernel IR
     Kernels,
     /// Each call with its origin, function, buffers and offset in params
@@ -82,9 +86,11 @@ pub fn stage(nodes: &ir::Graph, emit: Emit, flags: &Flags) -> Result<String> {
         Emit::Nodes => bail!("only a language model has a node list"),
         Emit::Summary | Emit::Graph => return Ok(nodes.to_string()),
         Emit::Dot => return Ok(nodes.to_dot()),
-        Emit::Fused => return Ok(driver::explain(nodes, &options)?.1),
-        Emit::Kernels => Listing::Kernels,
-        Emit::Sequence => Listing::Sequence,
+        Emit::Optimized => Listing::After("optimize"),
+        Emit::Fused => Listing::After("fuse"),
+        Emit::Bound => Listing::After("bind"),
+        Emit::Kernels => Listing::After("entry"),
+        Emit::Sequence => Listing::After("schedule"),
         Emit::Clif => Listing::BackendIr("clif"),
         Emit::Llvm => Listing::BackendIr("llvm"),
         Emit::Asm => Listing::Assembly,

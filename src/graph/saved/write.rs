@@ -119,7 +119,7 @@ impl Writer {
                 pure: call.pure,
             },
             Op::Result(position) => Stored::Result { position },
-            Op::Contiguous | Op::Tiled(_) => {
+            Op::Extension(..) => {
                 bail!("{op} is the compiler's own, and cannot be saved")
             }
         })

@@ -85,7 +85,9 @@ fn target(dice: &mut Dice, options: &Options) -> Target {
 fn compile(Case { graph, options, target, .. }: &Case) -> Result<Executable> {
     let (strict, fenced) = (options.strict, options.settings.fenced);
     let choices = tensorkiln_compiler::Options { strict, fenced, ..Default::default() };
-    let program = tensorkiln_compiler::compile(graph, target, &choices)?;
+    let layout = tensorkiln_compiler::Layout::for_isa(target.cpu.isa);
+    let program =
+        tensorkiln_compiler::compile(graph, &layout, target, &choices, Default::default())?;
     program.verify()?;
     // SAFETY: the compiler made it.
     unsafe { load(program, options) }

@@ -72,6 +72,38 @@ impl Maker {
         self.settle_zeros(Known { class, ..result })
     }
 
+    /// A product or a convolution of bytes that were widened, moved by zero points and scaled.
+    pub fn quantized_product(&mut self, dice: &mut Dice, _: Known) -> Result<Known> {
+        let (wide, convolves) = (dice.pick(&[DType::I32, DType::F32]), dice.one_in(2));
+        let (rows, depth, columns) = (self.dim(dice), 1 + dice.below(9), 1 + dice.below(20));
+        let shapes: [Vec<Dim>; 2] = match convolves {
+            true => [
+                vec![1.into(), (2 * depth).into(), rows],
+                [2 * columns, depth, 3].map(Dim::from).into(),
+            ],
+            false => [vec![rows, depth.into()], vec![depth.into(), columns.into()]],
+        };
+        let mut factors = Vec::new();
+        for shape in shapes {
+            let dtype = dice.pick(&[DType::U8, DType::I8]);
+            let (along, mut small) = (dice.below(2 * shape.len()), vec![Dim::ONE; shape.len()]);
+            small.get_mut(along).into_iter().for_each(|size| *size = shape[along].clone());
+            let [values, zero] = [shape, small].map(|shape| {
+                let bytes = self.fresh(dice, &TensorType::new(dtype, shape), true)?;
+                self.b.cast(bytes.value, wide)
+            });
+            let steps = if dice.one_in(4) { values? } else { self.b.sub(values?, zero?)? };
+            factors.push(if dice.one_in(2) { steps } else { self.b.mul(steps, 2.0)? });
+        }
+        let axis = Sliding { padding: (2.into(), dice.below(2).into()), ..Sliding::default() };
+        let value = match convolves {
+            true => self.b.conv(factors[0], factors[1], &[axis], 2)?,
+            false => self.b.matmul(factors[0], factors[1])?,
+        };
+        let class = Class::computed(wide, true, 27.0 * 510.0 * 510.0, 0.0, 1.0)?;
+        self.settle_zeros(Known { value, class })
+    }
+
     /// Product, softmax, product.
     pub fn attention(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
         let mut scores = self.matmul(dice, x)?;

@@ -7,7 +7,7 @@ use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
 type Step = fn(&mut Maker, &mut Dice, Known) -> Result<Known>;
 
 /// Each kind of step, and how often it is chosen.
-const STEPS: [(Step, usize); 37] = [
+const STEPS: [(Step, usize); 38] = [
     (Maker::unary, 3),
     (Maker::smooth, 2),
     (Maker::math, 1),
@@ -24,6 +24,7 @@ const STEPS: [(Step, usize); 37] = [
     (Maker::softmax, 1),
     (Maker::norm, 1),
     (Maker::matmul, 5),
+    (Maker::quantized_product, 1),
     (Maker::attention, 1),
     (Maker::conv, 3),
     (Maker::layer, 2),

@@ -1,6 +1,7 @@
 //! What follows a convolution keeps its channels last, and nothing else is drawn into that layout.
 
-use tensorkiln_driver::{Options, explain, lower};
+use tensorkiln_compiler::{Hooks, Layout, optimize};
+use tensorkiln_driver::{Options, lower};
 use tensorkiln_ir::{Array, DType, Dim, Op, Result, Value};
 use tensorkiln_ops::Sliding;
 
@@ -22,7 +23,8 @@ fn check_between_convolutions(between: impl Fn(&mut Case, Value) -> Result<Value
         Ok(vec![mix(c, x)?])
     };
     check(body);
-    let (graph, _) = explain(&build(false, &body).0, &Options::default()).unwrap();
+    let layout = Layout::for_isa(Options::default().target().unwrap().cpu.isa);
+    let graph = optimize(&build(false, &body).0, &layout, false, Hooks::default()).unwrap();
     let pictures = graph.nodes().iter().filter(|node| {
         let large = node.ty.count().as_usize().is_some_and(|count| count >= 2 * CHANNELS * 5 * 7);
         large && matches!(node.op, Op::Binary(_) | Op::Gather)

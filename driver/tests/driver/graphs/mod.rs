@@ -139,8 +139,16 @@ pub fn check_for_other_processors(body: impl Fn(&mut Case) -> Result<Vec<Value>>
     let (graph, inputs) = build(false, &body);
     let want = interpret(&graph, &inputs).unwrap();
     let [wide, arm] = [Isa::Avx512Vnni, Isa::NeonDot].map(Cpu::typical);
-    for target in [Target::full(wide), Target::at_128_bits(wide), Target::full(arm)] {
-        let program = tensorkiln_compiler::compile(&graph, &target, &Default::default()).unwrap();
+    let own =
+        [Target::full(wide), Target::at_128_bits(wide), Target::full(arm)].map(|it| (it.cpu, it));
+    // Weights that were packed for VNNI, read by code that has only the saturating instruction.
+    for (packed_for, target) in
+        own.into_iter().chain([(wide, Target::full(Cpu::typical(Isa::Avx2)))])
+    {
+        let layout = tensorkiln_compiler::Layout::for_isa(packed_for.isa);
+        let (options, hooks) = Default::default();
+        let program =
+            tensorkiln_compiler::compile(&graph, &layout, &target, &options, hooks).unwrap();
         // SAFETY: the compiler made it.
         let got = unsafe { load(program, &Options::default()) }.unwrap().call(&inputs).unwrap();
         assert_close(&got, &want, &format!("{target:?}\n{graph}"));

@@ -1,6 +1,6 @@
 //! One extreme pixel must change only the outputs of a convolution whose windows hold it.
 
-use tensorkiln_driver::explain;
+use tensorkiln_driver::{Listing, listing};
 use tensorkiln_ir::graph::interpret;
 use tensorkiln_ir::{Array, DType, Dim, Result, Scalar, Value};
 use tensorkiln_ops::Sliding;
@@ -53,8 +53,10 @@ fn winograd_keeps_an_outlier_in_its_window() {
             Ok(vec![convolve(&all)?, convolve(&[(places[3], -9999.0)])?])
         };
         let (graph, inputs) = build(false, &body);
-        let text: String =
-            configurations().iter().map(|it| explain(&graph, it).unwrap().1).collect();
+        let text: String = configurations()
+            .iter()
+            .map(|it| listing(&graph, it, Listing::After("fuse")).unwrap())
+            .collect();
         tiles
             .extend([2, 4].into_iter().filter(|tile| text.contains(&format!("Winograd F({tile}"))));
         let wanted = interpret(&graph, &inputs).unwrap();

@@ -5,7 +5,6 @@ use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
 use tensorkiln_ops::{Builder, Sliding};
 
 use super::indexing::zeros;
-use super::quantize::dequantized_conv;
 use super::shape::{per_channel, spatial_shape};
 use super::{Operator, many, one};
 use crate::onnx::formula::of;
@@ -101,10 +100,7 @@ pub(super) fn conv(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, filter) = (node.input(0)?, node.input(1)?);
     let taps = spatial_shape(b, filter)?;
     let (axes, groups) = (sliding(b, node, x, &taps)?, node.count("group", Some(1))?);
-    let sums = match dequantized_conv(b, node, &axes, groups)? {
-        Some(sums) => sums,
-        None => b.conv_as(x, filter, &axes, groups, accumulator(b.dtype(x)))?,
-    };
+    let sums = b.conv_as(x, filter, &axes, groups, accumulator(b.dtype(x)))?;
     let result = with_bias(b, sums, node.optional(2)?)?;
     b.cast(result, b.dtype(x))
 }

@@ -42,7 +42,6 @@ use std::sync::LazyLock;
 
 pub use carry::Lessons;
 pub use generate::stored_tensor;
-pub use quantize::Quantized;
 use rustc_hash::FxHashMap;
 pub use sequence::{Element, Sequence, Store};
 use tensorkiln_ir::{DType, Result, Value};

@@ -4,7 +4,6 @@ use tensorkiln_ir::{DType, Dim, Result, Scalar, Value, ensure};
 use tensorkiln_ops::Builder;
 
 use super::iterate::{self, Pass};
-use super::quantize::dequantized_matmul;
 use super::{Operator, as_float, one};
 use crate::onnx::formula::of;
 use crate::onnx::node::{Node, shape_of};
@@ -27,9 +26,6 @@ pub(super) fn transposed(b: &mut Builder, x: Value, swap: bool) -> Result<Value>
 
 /// The product of the first two inputs. That of 16-bit floats is left as `f32`.
 fn product(b: &mut Builder, node: &Node, swaps: [bool; 2]) -> Result<Value> {
-    if let Some(product) = dequantized_matmul(b, node, swaps)? {
-        return Ok(product);
-    }
     let (x, y) =
         (transposed(b, node.input(0)?, swaps[0])?, transposed(b, node.input(1)?, swaps[1])?);
     let dtype = b.dtype(x);

@@ -99,7 +99,7 @@ impl Weights {
         let (values, scale) = (own(all)?, own(node.input(6 + 2 * position)?)?);
         let zero = Some(own(node.input(7 + 2 * position)?)?)
             .filter(|&zero| b.as_uniform(zero).is_none_or(|zero| zero.bits() != 0));
-        Ok(Self { values, quantized: Some(Quantized { values, scale, zero, axis: None }) })
+        Ok(Self { values, quantized: Some(Quantized { values, scale, zero }) })
     }
 
     fn times(&self, b: &mut Builder, x: Value) -> Result<Value> {

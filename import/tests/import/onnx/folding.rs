@@ -131,7 +131,7 @@ fn large_weights_stay_the_bytes_of_the_file() {
 }
 
 #[test]
-fn a_product_of_dequantized_tensors_is_done_in_integers_unless_strict() {
+fn a_strict_import_leaves_no_bytes_for_a_product_to_find() {
     let stored = model(
         13,
         "input x u8[n,2]
@@ -146,9 +146,9 @@ fn a_product_of_dequantized_tensors_is_done_in_integers_unless_strict() {
         output y",
     );
     check_model(&stored, &arrays(&["u8[1,2] 255 254"]), &arrays(&["f32[1,2] 31686.5 -31752"]));
-    for (strict, accumulator) in [(false, DType::I32), (true, DType::F32)] {
+    for strict in [false, true] {
         let graph = import(&stored, &Options { strict, ..Options::default() }).unwrap();
-        assert!(live(&graph).contains(&&Op::MatMul { accumulator }), "{graph}");
+        assert_eq!(live(&graph).contains(&&Op::Cast(DType::I16)), strict, "{graph}");
     }
 }
 

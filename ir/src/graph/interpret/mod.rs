@@ -10,7 +10,7 @@ mod sums;
 
 use rustc_hash::FxHashMap;
 
-pub use node::evaluate;
+pub use node::{apply, evaluate};
 
 use super::{Graph, Guard, HostCall, Node, Op, TensorType};
 use crate::{Array, Dim, Error, Result, Symbol, bail, ensure};
@@ -27,7 +27,7 @@ pub fn interpret(graph: &Graph, inputs: &[Array]) -> Result<Vec<Array>> {
 pub fn interpret_with(graph: &Graph, inputs: &[Array], host: &mut HostFn) -> Result<Vec<Array>> {
     let expected = graph.inputs.len();
     ensure!(inputs.len() == expected, "{} inputs are given for {expected}", inputs.len());
-    let mut sizes = Sizes::default();
+    let mut sizes = SizeValues::default();
     for (port, array) in graph.inputs.iter().zip(inputs) {
         for (dim, &size) in graph.shape(port.value).iter().zip(array.shape()) {
             if let Some(symbol) = dim.as_symbol() {
@@ -40,13 +40,13 @@ pub fn interpret_with(graph: &Graph, inputs: &[Array], host: &mut HostFn) -> Res
 
 /// The values of the named sizes. A late size is told by its name, whatever its bound has become.
 #[derive(Clone, Default)]
-struct Sizes(FxHashMap<(bool, Box<str>), i64>);
+struct SizeValues(FxHashMap<(bool, Box<str>), i64>);
 
 fn key(symbol: &Symbol) -> (bool, Box<str>) {
     (symbol.is_late(), symbol.name().into())
 }
 
-impl Sizes {
+impl SizeValues {
     /// The number that `dim` is, or `dim` itself while one of its sizes is unknown.
     fn resolve(&self, dim: &Dim) -> Dim {
         dim.eval(&|symbol| self.0.get(&key(symbol)).copied()).map_or_else(|| dim.clone(), Dim::from)
@@ -91,7 +91,12 @@ impl Sizes {
     }
 }
 
-fn run(graph: &Graph, inputs: &[Array], mut sizes: Sizes, host: &mut HostFn) -> Result<Vec<Array>> {
+fn run(
+    graph: &Graph,
+    inputs: &[Array],
+    mut sizes: SizeValues,
+    host: &mut HostFn,
+) -> Result<Vec<Array>> {
     for (port, array) in graph.inputs.iter().zip(inputs) {
         let ty = sizes.resolve_type(&graph[port.value].ty);
         ensure!(array.ty() == ty, "input {:?} is {}, but must be {ty}", port.name, array.ty());
@@ -134,7 +139,7 @@ fn run(graph: &Graph, inputs: &[Array], mut sizes: Sizes, host: &mut HostFn) -> 
 fn step(
     node: &Node,
     operands: &[&Array],
-    sizes: &mut Sizes,
+    sizes: &mut SizeValues,
     host: &mut HostFn,
 ) -> Result<Vec<Array>> {
     let here = |error: Error| error.at(&node.origin);
@@ -172,6 +177,13 @@ fn step(
             let types: Vec<TensorType> = outputs.iter().map(Array::ty).collect();
             ensure!(types == call.results, "{}: the results have the wrong types", node.origin);
             Ok(outputs)
+        }
+        Op::Extension(operator, ty) => {
+            let ty = sizes.resolve_type(ty);
+            let result =
+                operator.evaluate(operands, &ty, &|dim| sizes.resolve(dim)).map_err(here)?;
+            ensure!(result.ty() == ty, "{}: the result is {}, not {ty}", node.origin, result.ty());
+            Ok(vec![result])
         }
         op => {
             let op = op.map_dims(&mut |dim| sizes.resolve(dim));

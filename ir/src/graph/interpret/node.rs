@@ -1,7 +1,7 @@
 //! One node, on known operands.
 
 use super::{movement, sums};
-use crate::graph::{Op, TensorType, infer};
+use crate::graph::{Op, TensorType};
 use crate::{Array, DType, Dim, Error, Result, Scalar, bail, ensure};
 
 /// The result, of type `ty`, of one operation whose sizes are all numbers.
@@ -18,12 +18,12 @@ pub fn evaluate(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Array> 
         bail!("the size {dim} is unknown or too large");
     }
     // With every size a number, the typing rule is also a complete check of bounds.
-    let inferred = infer::checked(infer::rule(op, &types.iter().collect::<Vec<_>>())?)?;
+    let inferred = op.result_type(&types)?;
     ensure!(inferred == *ty, "the result is {inferred}, not {ty}");
     let shape: Vec<usize> = ty.shape.iter().map(size).collect();
     match op {
         Op::Constant(array) => return Ok(array.clone()),
-        Op::Reshape(_) | Op::Contiguous => return operands[0].reshape(shape),
+        Op::Reshape(_) => return operands[0].reshape(shape),
         Op::Bitcast(_) => return Array::new(ty.dtype, shape, operands[0].bytes().clone()),
         _ => {}
     }
@@ -59,9 +59,14 @@ pub fn evaluate(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Array> 
         (Op::Conv(conv), [x, filter]) => sums::convolve(conv, x, filter, shape)?,
         (Op::Dequantize(encoding), [blocks]) => encoding.dequantize(blocks)?,
         (Op::Quantize, [x]) => crate::encoding::quantize(x)?,
-        (Op::Tiled(_), _) => bail!("a tiled product has no reference meaning"),
         _ => bail!("the operation has no value outside a running graph"),
     })
+}
+
+/// As [`evaluate`], with the type that the operands give.
+pub fn apply(op: &Op, operands: &[&Array]) -> Result<Array> {
+    let types: Vec<TensorType> = operands.iter().map(|operand| operand.ty()).collect();
+    evaluate(op, operands, &op.result_type(&types)?)
 }
 
 /// A size that the typing rule has shown to be a number, and not negative.

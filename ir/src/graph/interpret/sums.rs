@@ -41,12 +41,12 @@ pub(super) fn scan(x: &Array, reduction: Reduction) -> Array {
 }
 
 /// What products are summed in. Wrapping at 64 bits agrees with wrapping at any narrower width.
-trait Term: Copy + Default + AddAssign + Mul<Output = Self> {
+trait Summand: Copy + Default + AddAssign + Mul<Output = Self> {
     fn of(value: Scalar) -> Self;
     fn stored(self, dtype: DType) -> Scalar;
 }
 
-impl Term for f64 {
+impl Summand for f64 {
     fn of(value: Scalar) -> Self {
         value.to_f64()
     }
@@ -56,7 +56,7 @@ impl Term for f64 {
     }
 }
 
-impl Term for Wrapping<i64> {
+impl Summand for Wrapping<i64> {
     fn of(value: Scalar) -> Self {
         Wrapping(value.to_i128() as i64)
     }
@@ -66,12 +66,12 @@ impl Term for Wrapping<i64> {
     }
 }
 
-fn terms<T: Term>(x: &Array, accumulator: DType) -> Vec<T> {
+fn terms<T: Summand>(x: &Array, accumulator: DType) -> Vec<T> {
     x.iter().map(|value| T::of(value.cast(accumulator))).collect()
 }
 
 pub(super) fn matmul(a: &Array, b: &Array, accumulator: DType, shape: Vec<usize>) -> Array {
-    fn product<T: Term>(a: &Array, b: &Array, dtype: DType, shape: Vec<usize>) -> Array {
+    fn product<T: Summand>(a: &Array, b: &Array, dtype: DType, shape: Vec<usize>) -> Array {
         let rank = shape.len();
         let (rows, depth, columns) = (shape[rank - 2], a.shape()[rank - 1], shape[rank - 1]);
         let (a, b) = (terms::<T>(a, dtype), terms::<T>(b, dtype));
@@ -104,7 +104,7 @@ pub(super) fn convolve(conv: &Conv, x: &Array, filter: &Array, shape: Vec<usize>
     })
 }
 
-fn convolve_padded<T: Term>(conv: &Conv, x: &Array, filter: &Array, shape: Vec<usize>) -> Array {
+fn convolve_padded<T: Summand>(conv: &Conv, x: &Array, filter: &Array, shape: Vec<usize>) -> Array {
     let (dtype, units) = (conv.accumulator, strides(x.shape()));
     let (mut position_steps, mut tap_steps) = (Vec::new(), vec![units[1]]);
     let mut taps_shape = vec![filter.shape()[1]];

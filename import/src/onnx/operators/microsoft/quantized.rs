@@ -12,10 +12,10 @@ use crate::onnx::operators::product::transposed;
 use crate::onnx::operators::quantize::{
     self, Quantized, integer_matmul, requantize, scaled_matmul,
 };
-use crate::onnx::operators::{Operator, activation, item, many, one, pool, recurrent, widen};
+use crate::onnx::operators::{Operator, activation, many, one, pool, recurrent, widen};
 
 pub const OPERATORS: &[Operator] = &[
-    item("DequantizeLinear", quantize::dequantize),
+    one("DequantizeLinear", quantize::dequantize),
     many("DynamicQuantizeLSTM", recurrent::lstm),
     one("DynamicQuantizeMatMul", dynamic_matmul),
     one("MatMulIntegerToFloat", |b, n| {

@@ -1,0 +1,149 @@
+//! Loops across the lanes of vectors, and reductions across lanes.
+
+use tensorkiln_ir::graph::Reduction;
+use tensorkiln_ir::kernel::{Access, CompareOp, Conversion, Inst, Lane, LoopState, Var};
+use tensorkiln_ir::{DType, Dim, Index};
+
+use super::convert::literal;
+use super::{Emitter, Range};
+use crate::stage::index::is_multiple;
+
+/// The values of one loop variable that are evaluated at once. The variable is bound to the first.
+#[derive(Clone, Debug)]
+pub struct Vector {
+    pub index: Index,
+    pub width: usize,
+    /// If only the first lanes are in use, how many: at least 1.
+    pub count: Option<Var>,
+    /// Whether the first lane's value is a multiple of the width.
+    pub aligned: bool,
+}
+
+impl Vector {
+    /// Its part of the array of 32-bit values at `start`.
+    pub fn of<Frame>(&self, e: &mut Emitter<Frame>, start: Var) -> Access {
+        Access { count: self.count, ..Access::at(e.at(start, Dim::from(&self.index) * 4), 0) }
+    }
+}
+
+/// A running reduction.
+#[derive(Clone, Copy)]
+pub struct Accumulator {
+    pub reduction: Reduction,
+    pub dtype: DType,
+    pub value: Var,
+}
+
+/// What a loop carries: nothing, unless it reduces.
+pub type Carry = Option<Accumulator>;
+
+impl Accumulator {
+    pub fn with(self, value: Var) -> Self {
+        Self { value, ..self }
+    }
+}
+
+impl LoopState for Accumulator {
+    fn visit(&mut self, visit: &mut dyn FnMut(&mut Var)) {
+        visit(&mut self.value);
+    }
+}
+
+impl<Frame> Emitter<Frame> {
+    /// A scalar accumulator that has seen no value.
+    pub fn identity(&mut self, reduction: Reduction, dtype: DType) -> Accumulator {
+        Accumulator { reduction, dtype, value: literal(&mut self.b, reduction.identity(dtype), 1) }
+    }
+
+    pub fn accumulate(&mut self, so_far: Accumulator, value: Var) -> Accumulator {
+        so_far.with(self.binary(so_far.reduction.binary(), so_far.dtype, so_far.value, value))
+    }
+
+    /// Runs `body` on vectors that cover `range`. The accumulator, if there is one, starts as a
+    /// scalar identity and ends with any number of lanes.
+    ///
+    /// ```text
+    /// for vector in whole vectors of `width`
+    /// for vector in what is left, in narrower vectors down to one register
+    /// the tail, with a count
+    /// ```
+    pub fn vectors(
+        &mut self,
+        range: &Range,
+        mut width: usize,
+        mut accumulator: Carry,
+        body: impl Fn(&mut Self, &Vector, Carry) -> Carry,
+    ) -> Carry {
+        let native = self.target.lanes.min(width);
+        let (mut done, mut started) = (Dim::ZERO, false);
+        let mut run = |e: &mut Self, width: usize, length: Dim, count: Option<Dim>, done: &Dim| {
+            let part = Range { index: range.index.clone(), start: &range.start + done, length };
+            accumulator = accumulator.map(|so_far| match started {
+                true => so_far.with(e.reduce_lanes(so_far, width)),
+                false => so_far.with(e.b.splat(so_far.value, width)),
+            });
+            started = true;
+            let (index, aligned) = (range.index.clone(), is_multiple(&range.start, width));
+            accumulator = e.fold(&part, width, accumulator, |e, before| {
+                let count = count.map(|count| e.dim(count));
+                let after = body(e, &Vector { index, width, count, aligned }, before);
+                let (Some((before, after)), Some(count)) = (before.zip(after), count) else {
+                    return after;
+                };
+                let used = e.first_lanes(width, count);
+                Some(after.with(e.b.select(used, after.value, before.value)))
+            });
+        };
+        // A known length steps down by halves; an unknown one goes straight to single registers.
+        loop {
+            let left = &range.length - &done;
+            let whole =
+                if is_multiple(&left, width) { left } else { left.floor_div(width) * width };
+            if whole != 0
+                && !(range.length.as_const().is_none() && range.length.is_at_most(width - 1))
+            {
+                run(self, width, whole.clone(), None, &done);
+                done = done + whole;
+            }
+            if width == native {
+                break;
+            }
+            width = if range.length.as_const().is_some() { width / 2 } else { native };
+        }
+        let left = &range.length - &done;
+        match left.as_usize() {
+            Some(0) => {}
+            Some(count) => {
+                let width = count.next_power_of_two().max(4);
+                run(self, width, width.into(), (count < width).then_some(left), &done);
+            }
+            None => run(self, native, left.clone(), Some(left), &done),
+        }
+        accumulator
+    }
+
+    /// The mask of the lanes below `count`.
+    fn first_lanes(&mut self, width: usize, count: Var) -> Var {
+        let numbers = self.b.pure(Inst::LaneNumbers, Lane::I32.by(width));
+        let count = self.b.convert(Conversion::Signed, count, Lane::I32);
+        let count = self.b.splat(count, width);
+        self.b.compare(CompareOp::Lt, numbers, count)
+    }
+
+    /// Combines the lanes of an accumulator pairwise until `width` are left.
+    pub fn reduce_lanes(&mut self, lanes: Accumulator, width: usize) -> Var {
+        let (mut value, mut live) = (lanes.value, self.b.ty(lanes.value).lanes);
+        while live > width {
+            live /= 2;
+            let low = if live >= 4 { self.b.shuffle(value, value, 0..live) } else { value };
+            let high = self.b.shuffle(value, value, (0..live.max(4)).map(|lane| lane ^ live));
+            value = self.accumulate(lanes.with(low), high).value;
+        }
+        if width == 1 { self.b.extract(value, 0) } else { value }
+    }
+
+    /// The reduction of all lanes of an `i32` vector.
+    pub fn reduce_words(&mut self, reduction: Reduction, value: Var) -> Var {
+        self.reduce_lanes(Accumulator { reduction, dtype: DType::I32, value }, 1)
+    }
+}

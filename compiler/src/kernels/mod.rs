@@ -1,0 +1,48 @@
+//! The kinds of kernel, one a folder: which nodes each takes, what it costs, and its loops.
+
+pub mod blocks;
+pub mod convolution;
+mod depthwise;
+pub mod loops;
+pub mod product;
+pub mod row_block;
+pub mod sort;
+mod winograd;
+
+use tensorkiln_ir::graph::Extension;
+use tensorkiln_ir::{Graph, Op, Result, Value};
+
+use self::convolution::Convolution;
+use crate::fused::Operator;
+use crate::layout::Layout;
+use crate::rewrite::Rewriter;
+
+/// The convolution by the first method that takes it. The result is channels last, but for its shape.
+pub fn convolve(new: &mut Rewriter, convolution: Convolution) -> Result<Value> {
+    for method in [depthwise::convolve, winograd::convolve, product::convolve_to_few] {
+        if let Some(result) = method(new, convolution)? {
+            return Ok(result);
+        }
+    }
+    product::convolve(new, convolution)
+}
+
+/// What computes `value`, unless it is an expression in [`loops`].
+pub fn operator(graph: &Graph, value: Value, layout: &Layout) -> Option<Box<dyn Operator>> {
+    fn private<T: Extension + Operator + Clone>(op: &Op) -> Option<Box<dyn Operator>> {
+        Some(Box::new(op.extension::<T>()?.clone()))
+    }
+    let privates = [
+        private::<product::TiledMatMul>,
+        private::<depthwise::DepthwiseConv>,
+        private::<winograd::WinogradConv>,
+        private::<blocks::QuantizeRows>,
+        private::<blocks::BlockMatMul>,
+    ];
+    match &graph[value].op {
+        Op::MatMul { .. } => Some(Box::new(product::packed_at_each_call(graph, value, layout)?)),
+        Op::ArgSort { .. } => Some(Box::new(sort::ArgSort)),
+        op @ Op::Extension(..) => privates.iter().find_map(|private| private(op)),
+        _ => None,
+    }
+}

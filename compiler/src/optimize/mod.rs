@@ -1,0 +1,17 @@
+//! The passes that rewrite a graph into another graph, one a file.
+
+mod halves;
+mod isolate;
+mod layouts;
+mod quantized;
+mod simplify;
+mod split;
+
+pub use halves::widen_halves;
+pub use isolate::isolate;
+pub use layouts::{choose_layouts, pack_weights};
+pub use quantized::multiply_in_integers;
+pub use simplify::simplify;
+pub use split::split_long_nodes;
+
+pub use crate::kernels::blocks::expand_blocks;
