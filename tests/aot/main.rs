@@ -10,7 +10,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use tensorkiln::{Any, Backend, Build, BuiltModel, EnvFunc, Options, OutputBuffer};
-use tensorkiln::{Tensor, TensorType, TensorView, Variable, jit};
+use tensorkiln::{Tensor, TensorType, TensorView, Variable, jit, jit_with};
 
 const TABLE: &str = "0 xor 0 = 0\n0 xor 1 = 1\n1 xor 0 = 1\n1 xor 1 = 0\n";
 
@@ -77,6 +77,45 @@ fn a_build_script_links_its_model() {
     );
     assert_eq!(said, TABLE);
     assert!(fs::read_to_string(folder.path().join("xor.h")).unwrap().contains("with sse2"));
+}
+
+#[test]
+fn a_build_scripts_interface_has_names_threads_and_late_sizes() -> tensorkiln::Result<()> {
+    #[derive(tensorkiln::Tree)]
+    struct Tokens {
+        token_ids: Tensor,
+        r#type: Tensor,
+    }
+    if env::var_os("TENSORKILN_TEST_AS_BUILD_SCRIPT").is_some() {
+        let table =
+            Tensor::from_vec(Vec::from_iter((0..5 * 256).map(|at| (at / 256) as f32)), &[5, 256])?;
+        let ones = Tensor::from_vec(vec![1.0f32; 256 * 256], &[256, 256])?;
+        let dense = move |tokens: &Tokens| {
+            let mask =
+                tokens.r#type.cast(tensorkiln::DType::F32).reshape((tokens.r#type.dim(0), 1));
+            table.take(0, &tokens.token_ids).matmul(&ones) * mask
+        };
+        let options = Options::new().symbolic("token_ids", 0, "rows").symbolic("type", 0, "rows");
+        let dense = jit_with(dense, options);
+        dense.call(&Tokens {
+            token_ids: Tensor::from([0i64, 0]),
+            r#type: Tensor::from([0i64, 0]),
+        })?;
+        Build::new("dense").for_cargo(&dense.take_graph()?)?;
+        let positives = |x: &Tensor| ((x * 2).compress(0, &x.gt(0)).tile([2]), x.sum_all());
+        let positives = jit_with(positives, Options::new().symbolic("input", 0, "length"));
+        positives.call(&Tensor::from([1i32, 2]))?;
+        return Build::new("positives").for_cargo(&positives.take_graph()?).map(drop);
+    }
+    let said = shell(
+        tempfile::tempdir()?.path(),
+        r#"export OUT_DIR="$PWD" TARGET=x86_64-unknown-linux-gnu CARGO_CFG_TARGET_FEATURE=fxsr,sse,sse2
+           TENSORKILN_TEST_AS_BUILD_SCRIPT=1 "$THIS_TEST" a_build_scripts_interface >&2
+           rustc --edition 2021 -D warnings "$EXAMPLES/../tests/aot/bindings/main.rs" -L . -l static=dense -l static=positives
+           ./main"#,
+    );
+    assert_eq!(said, "passed\n");
+    Ok(())
 }
 
 #[test]

@@ -136,3 +136,29 @@ fn a_writer_removes_what_a_killed_one_left_and_spares_a_living_one() -> Result<(
     assert!(!left.exists() && folder.path().read_dir()?.count() == 2);
     Ok(())
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn a_built_model_loads_only_with_this_systems_calling_convention() -> tensorkiln::Result<()> {
+    use tensorkiln::{Build, BuiltModel, ErrorKind, Options, TensorView};
+    let weights = Tensor::from_vec(vec![0.5f32; 64 * 64], &[64, 64])?;
+    let f = tensorkiln::jit(move |x: &Tensor| x.matmul(&weights).tan());
+    let x = Tensor::from_vec(vec![0.03125f32; 64], &[1, 64])?;
+    let wanted = f.call(&x)?.to_vec::<f32>()?;
+    let (graph, folder) = (f.take_graph()?, tempfile::tempdir()?);
+    let load = |system: &str, embed| {
+        let build = Build::new("net").target(&format!("{}-{system}", std::env::consts::ARCH));
+        let report = build.cpu("native").embed(embed).write(&graph, &folder)?;
+        // SAFETY: the files are this test's own.
+        unsafe { BuiltModel::load(&report.files()[0], Options::new()) }
+    };
+    let mut systems = ["unknown-linux-gnu", "pc-windows-msvc"];
+    systems.rotate_left(cfg!(windows).into());
+    for embed in [false, true] {
+        let outputs =
+            load(systems[0], embed)?.call(&[TensorView::new(x.as_slice::<f32>()?, &[1, 64])])?;
+        assert_eq!(outputs[0].to_vec::<f32>()?, wanted);
+        assert_eq!(load(systems[1], embed).unwrap_err().kind(), ErrorKind::Unsupported);
+    }
+    Ok(())
+}

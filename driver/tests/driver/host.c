@@ -5,6 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <malloc.h>
+#endif
 
 #include "dense.h"
 #include "hosted.h"
@@ -12,6 +15,11 @@
 
 #define CHECK(condition) \
   ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)))
+
+#ifdef _WIN32
+#define posix_memalign(memory, alignment, bytes) (!(*(memory) = _aligned_malloc(bytes, alignment)))
+#define free _aligned_free
+#endif
 
 enum { WORKERS = 3 };
 

@@ -15,15 +15,21 @@ use tensorkiln_ir::{Bytes, Graph, Isa};
 use crate::models::*;
 use crate::{backends, cross_tools};
 
-fn build(graph: &Graph, name: &str, machine: &Machine, backend: Backend, embed: bool) -> Artifacts {
+pub fn build(
+    graph: &Graph,
+    name: &str,
+    machine: &Machine,
+    backend: Backend,
+    embed: bool,
+) -> Artifacts {
     aot::build(graph, &Request { name, machine, backend, strict: false, embed }).unwrap()
 }
 
-fn here() -> Machine {
+pub fn here() -> Machine {
     Machine::named(None, None, None).unwrap()
 }
 
-fn write(folder: &Path, name: &str, built: Artifacts) {
+pub fn write(folder: &Path, name: &str, built: Artifacts) {
     let files = [
         ("o", Some(built.object)),
         ("h", Some(built.header.into_bytes())),
@@ -35,7 +41,7 @@ fn write(folder: &Path, name: &str, built: Artifacts) {
 }
 
 /// Runs a command line in `folder`, and gives what it printed.
-fn run(folder: &Path, line: &str) -> String {
+pub fn run(folder: &Path, line: &str) -> String {
     let words: Vec<_> = line.split_whitespace().collect();
     let program = words[0].strip_prefix("./").map_or(words[0].into(), |name| folder.join(name));
     let ran = Command::new(program).args(&words[1..]).current_dir(folder).output().unwrap();
@@ -49,7 +55,7 @@ fn run(folder: &Path, line: &str) -> String {
 }
 
 #[test]
-fn a_c_program_links_several_models_and_lends_them_a_host() {
+fn a_c_program_links_several_models_and_gives_them_a_host() {
     let mut systems = vec![(here(), "cc", "")];
     if cross_tools() {
         let machine = |target, cpu| Machine::named(target, Some(cpu), None).unwrap();
@@ -61,15 +67,20 @@ fn a_c_program_links_several_models_and_lends_them_a_host() {
             (machine(arm, "neon-dot"), "aarch64-linux-gnu-gcc -static", "qemu-aarch64"),
         ]);
     }
+    systems
+        .iter()
+        .for_each(|(machine, compiler, emulator)| link_and_run(machine, compiler, emulator));
+}
+
+/// Runs `host.c` with each back end's objects.
+pub fn link_and_run(machine: &Machine, compiler: &str, emulator: &str) {
     let inputs = dense_inputs(70);
     let wanted: Vec<u8> = expected(&dense(0), &inputs)
         .iter()
         .flat_map(|(_, values)| values)
         .flat_map(|x| x.to_le_bytes())
         .collect();
-    for (backend, (machine, compiler, emulator)) in
-        backends().into_iter().flat_map(|b| systems.iter().map(move |s| (b, s)))
-    {
+    for backend in backends() {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
         write(folder, "dense", build(&dense(0), "dense", machine, backend, false));
@@ -84,9 +95,11 @@ fn a_c_program_links_several_models_and_lends_them_a_host() {
         let strictly = "-pedantic -Wall -Wextra -Werror -Wl,--fatal-warnings";
         run(
             folder,
-            &format!("{compiler} -std=c99 {strictly} main.c dense.o hosted.o other.o -pthread -lm"),
+            &format!(
+                "{compiler} -std=c99 {strictly} main.c dense.o hosted.o other.o -pthread -lm -o main.exe"
+            ),
         );
-        assert_eq!(run(folder, &format!("{emulator} ./a.out")), "passed\n");
+        assert_eq!(run(folder, &format!("{emulator} ./main.exe")).trim(), "passed");
         if cross_tools() && emulator.is_empty() {
             run(folder, &format!("c++ -x c++ -fsyntax-only {strictly} -include dense.h hosted.h"));
         }
