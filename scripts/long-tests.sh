@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The tests that take too long for CI. Name some to run only those.
 #
-#   scripts/long-tests.sh [random] [encoder] [lifetimes] [emulated] [avx512] [fuzz] [release]
+#   scripts/long-tests.sh [random] [encoder] [lifetimes] [emulated] [avx512] [platforms] [fuzz] [release]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -26,6 +26,10 @@ avx512() {
     scripts/avx512-tests.sh encoder conventions random_functions
     scripts/avx512-tests.sh driver kernel_files
     scripts/avx512-tests.sh api compiled_graphs
+}
+
+platforms() {
+    scripts/platform-tests.sh
 }
 
 # Each target starts from the committed samples, and from whatever is in fuzz/corpus/TARGET.
@@ -84,11 +88,11 @@ release() {
     fi
 }
 
-(($#)) || set -- random encoder lifetimes emulated avx512 fuzz release
+(($#)) || set -- random encoder lifetimes emulated avx512 platforms fuzz release
 scripts/install-dependencies.sh
 for name in "$@"; do
     case $name in
-    random | encoder | lifetimes | emulated | avx512 | fuzz | release) "$name" ;;
+    random | encoder | lifetimes | emulated | avx512 | platforms | fuzz | release) "$name" ;;
     *) echo "there is no long test called $name" >&2 && exit 2 ;;
     esac
 done
