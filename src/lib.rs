@@ -36,11 +36,9 @@ pub mod internal;
 pub mod language;
 mod options;
 mod recent;
-mod shape;
 mod tensor;
-mod trace;
+mod transform;
 mod tree;
-mod variable;
 mod view;
 
 pub use aot::{Build, BuildReport, BuiltModel};
@@ -55,10 +53,9 @@ pub use function::{
 pub use graph::{Graph, LoadOptions, Port};
 pub use half::{bf16, f16};
 pub use options::{Backend, Options};
-pub use shape::{Axes, Dim, IntoShape, TensorType};
-pub use tensor::{Operand, Tensor, Window};
+pub use tensor::shape::{Axes, Dim, IntoShape, TensorType};
+pub use tensor::{Operand, Tensor, Variable, Window};
 pub use tensorkiln_derive::Tree;
-pub use trace::{cond, while_loop};
+pub use transform::{cond, while_loop};
 pub use tree::{Arguments, Flattener, Parser, Tree, flatten, map_tensors};
-pub use variable::Variable;
 pub use view::{OutputBuffer, TensorView};

@@ -62,6 +62,7 @@ pub(crate) fn write_with_tables(
         }
         return object.write().map_err(failed);
     }
+    defer_to_dwarf(&mut object, frames)?;
     // Mach-O's linkers find a function by its distance from the entry, with no relocation. That
     // is known once the sections have their addresses.
     let mut bytes = object.write().map_err(failed)?;
@@ -78,6 +79,25 @@ pub(crate) fn write_with_tables(
         bytes[table_start + offset..][..8].copy_from_slice(&distance.to_le_bytes());
     }
     Ok(bytes)
+}
+
+/// Adds Mach-O's compact entries, each of which says to use DWARF. Without them, Apple's linker
+/// tries to translate each function's DWARF, and warns of all that it cannot.
+fn defer_to_dwarf(object: &mut Object, frames: &[Frame]) -> Result<()> {
+    let section =
+        object.add_section(b"__LD".into(), b"__compact_unwind".into(), SectionKind::Debug);
+    let is_arm = object.architecture() == object::Architecture::Aarch64;
+    let dwarf_mode: u32 = if is_arm { 0x0300_0000 } else { 0x0400_0000 };
+    let (kind, encoding) = (RelocationKind::Absolute, RelocationEncoding::Generic);
+    for frame in frames {
+        // The function's address, its length, the mode, and no personality and no handler data.
+        let entry = [&[0; 8][..], &frame.bytes.to_le_bytes(), &dwarf_mode.to_le_bytes(), &[0; 16]];
+        let offset = object.append_section_data(section, &entry.concat(), 8);
+        let flags = RelocationFlags::Generic { kind, encoding, size: 64 };
+        let relocation = write::Relocation { offset, symbol: frame.symbol, addend: 0, flags };
+        object.add_relocation(section, relocation).map_err(failed)?;
+    }
+    Ok(())
 }
 
 /// Makes the four bytes at `offset` in `section` refer to `symbol`.

@@ -6,9 +6,8 @@ use std::path::Path;
 use tensorkiln_ir::{self as ir, FileAccess, ensure};
 use tensorkiln_runtime::{CallOptions, Executable, HostOutput, Input};
 
-use crate::{
-    CancelToken, EnvFunc, Options, OutputBuffer, Port, Result, Tensor, TensorView, env_func,
-};
+use crate::tensor::Binding;
+use crate::{CancelToken, EnvFunc, Options, OutputBuffer, Port, Result, Tensor, TensorView};
 
 /// The files of a [`Build`](crate::Build), ready to be called without compiling anything.
 ///
@@ -31,7 +30,7 @@ use crate::{
 /// ```
 pub struct BuiltModel {
     executable: Executable,
-    functions: Vec<EnvFunc>,
+    functions: Vec<Binding>,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
 }
@@ -73,8 +72,11 @@ impl BuiltModel {
         let settings = options.for_driver()?.settings;
         // SAFETY: the caller says so.
         let executable = unsafe { tensorkiln_driver::aot::load(object, access, settings) }?;
-        let functions =
-            executable.metadata().host_calls.iter().map(|call| EnvFunc::get(&call.name));
+        let functions = executable
+            .metadata()
+            .host_calls
+            .iter()
+            .map(|call| Ok(EnvFunc::get(&call.name)?.binding()));
         let ports = |ports: &[(String, ir::TensorType)]| {
             ports.iter().map(|(name, ty)| Port::new(name, ty)).collect()
         };
@@ -128,7 +130,7 @@ impl BuiltModel {
     ) -> Result<Vec<ir::Array>> {
         let host = |index: usize, inputs: &[Input], outputs: &mut [HostOutput]| {
             let call = &self.executable.metadata().host_calls[index];
-            Ok(env_func::answer(&self.functions, call, inputs, outputs)?)
+            Ok(Binding::dispatch(&self.functions, call, inputs, outputs)?)
         };
         let token = CancelToken::current();
         let options = CallOptions {

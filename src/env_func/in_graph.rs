@@ -10,9 +10,10 @@ use tensorkiln_ir::graph::HostCall;
 use tensorkiln_ir::{self as ir, bail, ensure};
 use tensorkiln_runtime::{HostOutput, Input};
 
-use super::{Any, EnvFunc, contain};
-use crate::tensor::{Data, origin};
-use crate::{DType, Error, Result, Tensor, TensorType, TensorView, trace};
+use super::{Any, EnvFunc, EnvFuncBuilder, contain};
+use crate::tensor::trace;
+use crate::tensor::{Callback, Data, origin};
+use crate::{DType, Error, Result, Tensor, TensorType, TensorView};
 
 /// Lists and maps may nest this deep in an argument.
 const MAX_DEPTH: usize = 32;
@@ -103,8 +104,8 @@ impl EnvFunc {
             );
             Ok(results.remove(0))
         });
-        // The call may be there for its effect, with nothing to carry a mistake to the caller.
-        result.inspect_err(|mistake| trace::fail(mistake.clone())).into()
+        // The call may be there for its effect, with nothing to carry an error to the caller.
+        result.inspect_err(|error| trace::fail(error.clone())).into()
     }
 
     /// Makes a call to the function part of the graph that [`jit`](crate::jit) is capturing. It
@@ -127,7 +128,7 @@ impl EnvFunc {
         let call = attributes.and_then(|attributes| self.host_call(&attributes, &types, None));
         let call = call.map_err(|error| error.at(&origin))?;
         trace::with(|trace| {
-            trace.bind(self)?;
+            trace.bind(&self.binding())?;
             trace.apply(origin, &Vec::from_iter(&operands), |b, values| b.call(call, values))
         })
     }
@@ -154,36 +155,35 @@ impl EnvFunc {
     }
 }
 
-/// Runs one call of a program.
-pub(crate) fn answer(
-    functions: &[EnvFunc],
-    call: &HostCall,
-    inputs: &[Input],
-    outputs: &mut [HostOutput],
-) -> Result<()> {
-    let function = functions.iter().find(|function| function.name() == call.name);
-    let function = function.ok_or_else(|| Error::new("the graph is not bound to it"))?;
-    let copy =
-        |input: &Input| Data::copy_of(input.dtype, input.shape, input.bytes.unwrap_or_default());
-    let operands = inputs.iter().map(|input| Ok(Tensor::from_data(copy(input)?).into()));
-    let args = arguments(&call.attributes, &operands.collect::<Result<Vec<_>>>()?)?;
-    let results = results_of(&contain(|| (function.0.function)(&args))?)?;
-    ensure!(
-        results.len() == outputs.len(),
-        "it gave {} tensors, where {} are declared",
-        results.len(),
-        outputs.len()
-    );
-    for (result, HostOutput { dtype, shape, bytes }) in results.iter().zip(outputs) {
-        let data = result.data()?;
-        ensure!(
-            data.dtype == *dtype && data.shape[..] == **shape,
-            "it gave {}, where {dtype}{shape:?} is declared",
-            data.ty()
-        );
-        bytes.copy_from_slice(data.bytes());
+impl Callback for EnvFuncBuilder {
+    fn name(&self) -> &str {
+        &self.name
     }
-    Ok(())
+
+    fn run(&self, call: &HostCall, inputs: &[Input], outputs: &mut [HostOutput]) -> Result<()> {
+        let copy = |input: &Input| {
+            Data::copy_of(input.dtype, input.shape, input.bytes.unwrap_or_default())
+        };
+        let operands = inputs.iter().map(|input| Ok(Tensor::from_data(copy(input)?).into()));
+        let args = arguments(&call.attributes, &operands.collect::<Result<Vec<_>>>()?)?;
+        let results = results_of(&contain(|| (self.function)(&args))?)?;
+        ensure!(
+            results.len() == outputs.len(),
+            "it gave {} tensors, where {} are declared",
+            results.len(),
+            outputs.len()
+        );
+        for (result, HostOutput { dtype, shape, bytes }) in results.iter().zip(outputs) {
+            let data = result.data()?;
+            ensure!(
+                data.dtype == *dtype && data.shape[..] == **shape,
+                "it gave {}, where {dtype}{shape:?} is declared",
+                data.ty()
+            );
+            bytes.copy_from_slice(data.bytes());
+        }
+        Ok(())
+    }
 }
 
 /// Resolves unknown ONNX operators to the registry's functions.

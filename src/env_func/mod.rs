@@ -10,10 +10,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 pub use any::Any;
-pub(crate) use in_graph::{Registered, answer};
+pub(crate) use in_graph::Registered;
 use tensorkiln_ir::ensure;
 
 use crate::exclusive::lock;
+use crate::tensor::Binding;
 use crate::{Error, ErrorKind, Result, TensorType};
 
 static REGISTRY: Mutex<BTreeMap<String, EnvFunc>> = Mutex::new(BTreeMap::new());
@@ -149,12 +150,9 @@ impl EnvFunc {
         })
     }
 
-    pub(crate) fn identity(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
-    }
-
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+    /// This function, as a graph holds it.
+    pub(crate) fn binding(&self) -> Binding {
+        Binding(self.0.clone())
     }
 }
 

@@ -10,8 +10,8 @@ use tensorkiln_ir::{self as ir, Symbol};
 use tensorkiln_runtime::Workspace;
 
 use super::State;
-use super::native::Native;
 use crate::recent::Recent;
+use crate::tensor::native::Native;
 use crate::tree::{Description, Key};
 
 /// Exact signatures are forgotten all at once when there are this many.

@@ -7,10 +7,10 @@ use tensorkiln_ir::{self as ir, ensure};
 use tensorkiln_runtime::{Input, Workspace};
 
 use super::captures::{Capture, Captures, Signature};
-use super::native::{Native, Programs, inputs_of};
 use super::{CompiledFunction, Source, State, taken};
 use crate::exclusive::{Exclusive, lock};
-use crate::trace::{self, Captured, Trace};
+use crate::tensor::native::{Native, Programs, inputs_of};
+use crate::tensor::trace::{self, Captured, Trace};
 use crate::tree::{Description, Flattener, Key};
 use crate::{Arguments, Error, Graph, Options, Parser, Result, Tensor, Tree, flatten};
 
@@ -117,7 +117,7 @@ impl<I: Arguments + ?Sized, O: Tree> Jit<I, O> {
     pub(super) fn call(&self, arguments: &I) -> Result<O> {
         if trace::is_active() {
             ensure!(self.captures().state != State::Taken, "{}", taken());
-            return trace::call_nested(arguments, &*self.callable);
+            return crate::transform::call_nested(arguments, &*self.callable);
         }
         let flat = Flat::of(arguments)?;
         let mut captures = self.captures();

@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex};
 use tensorkiln_ir::{self as ir, ensure};
 use tensorkiln_runtime::{Executable, Timing};
 
-use super::native::{Native, inputs_of};
 use super::{CompiledFunction, Source, taken};
 use crate::exclusive::lock;
 use crate::recent::Recent;
+use crate::tensor::native::{Native, inputs_of};
+use crate::tensor::trace;
 use crate::tensor::{apply_many, origin};
 use crate::{
     Error, ErrorKind, Graph, Options, OutputBuffer, Port, Result, Tensor, TensorView, Variable,
-    trace,
 };
 
 pub(super) struct Loaded {

@@ -3,7 +3,6 @@
 mod captures;
 mod jit;
 mod loaded;
-mod native;
 mod runner;
 mod sequence;
 
@@ -12,7 +11,6 @@ use std::fmt;
 use jit::Jit;
 pub use jit::{jit, jit_with, try_jit, try_jit_with};
 use loaded::Loaded;
-pub(crate) use native::Programs;
 pub use runner::Runner;
 pub use sequence::{Action, KernelCall, KernelFn, Sequence};
 

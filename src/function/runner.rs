@@ -8,7 +8,7 @@ use tensorkiln_ir::{self as ir, ensure};
 use tensorkiln_runtime::{Executable, FixedCall, Metadata};
 
 use super::CompiledFunction;
-use super::native::Native;
+use crate::tensor::native::Native;
 use crate::{CancelToken, DType, Error, Graph, OutputBuffer, Result, TensorView};
 
 /// Calls a function at fixed sizes, on the calling thread, into the caller's buffers.

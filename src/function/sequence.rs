@@ -7,7 +7,7 @@ use tensorkiln_ir::{self as ir, bail};
 use tensorkiln_runtime::Executable;
 
 use super::CompiledFunction;
-use super::native::inputs_of;
+use crate::tensor::native::inputs_of;
 use crate::{Error, Result, Tensor};
 
 /// A kernel. It runs `begin..end` of its parallel range, and returns 0 unless it meets a fault.

@@ -10,7 +10,8 @@ use super::defaults::Defaults;
 use super::{Graph, Port, find, saved};
 use crate::env_func::Registered;
 use crate::exclusive::lock;
-use crate::{Dim, IntoShape, Result, Tensor, shape};
+use crate::tensor::shape;
+use crate::{Dim, IntoShape, Result, Tensor};
 
 /// The options of [`Graph::load_with`] and [`Graph::from_bytes_with`].
 ///

@@ -13,6 +13,7 @@ use tensorkiln_ir::graph::State;
 use tensorkiln_ir::{self as ir, ensure};
 use tensorkiln_ops::Builder;
 
+use crate::tensor::Binding;
 use crate::{DType, Dim, EnvFunc, Error, Result, Tensor, TensorType};
 
 /// An input or an output of a [`Graph`]. It prints as `name: f32[batch, 3]`.
@@ -74,14 +75,14 @@ pub struct Graph {
     outputs: Vec<Port>,
     /// Plain data.
     state: Vec<Tensor>,
-    functions: Vec<EnvFunc>,
+    functions: Vec<Binding>,
     defaults: defaults::Defaults,
     /// Whether it was loaded from an ONNX model, to which more [`LoadOptions`] apply.
     pub(crate) is_onnx: bool,
 }
 
 impl Graph {
-    pub(crate) fn new(graph: ir::Graph, state: Vec<Tensor>, functions: Vec<EnvFunc>) -> Self {
+    pub(crate) fn new(graph: ir::Graph, state: Vec<Tensor>, functions: Vec<Binding>) -> Self {
         let ports = |all: &[ir::graph::Port]| {
             let port = |port: &ir::graph::Port| Port::new(&port.name, &graph[port.value].ty);
             all[..all.len() - state.len()].iter().map(port).collect()
@@ -101,14 +102,14 @@ impl Graph {
     /// names that it calls.
     pub(crate) fn bind(graph: ir::Graph, state: Vec<Tensor>) -> Result<Self> {
         graph.verify().map_err(|error| error.at("the graph is not valid"))?;
-        let (mut functions, mut pending) = (Vec::<EnvFunc>::new(), vec![&graph]);
+        let (mut functions, mut pending) = (Vec::<Binding>::new(), vec![&graph]);
         while let Some(graph) = pending.pop() {
             for node in graph.nodes() {
                 pending.extend(node.op.bodies().iter().map(|body| &**body));
                 if let ir::Op::Call(call) = &node.op
                     && functions.iter().all(|function| function.name() != call.name)
                 {
-                    functions.push(EnvFunc::get(&call.name)?);
+                    functions.push(EnvFunc::get(&call.name)?.binding());
                 }
             }
         }
@@ -119,7 +120,7 @@ impl Graph {
         &self.ir
     }
 
-    pub(crate) fn functions(&self) -> &[EnvFunc] {
+    pub(crate) fn functions(&self) -> &[Binding] {
         &self.functions
     }
 

@@ -7,7 +7,8 @@ use tensorkiln_ir::{self as ir, Array, Bytes, Scalar, ensure};
 
 use super::{Data, Tensor, apply, byte_count};
 use crate::dtype::to_scalar;
-use crate::{DType, Dim, Element, Error, IntoShape, Result, TensorView, shape};
+use crate::tensor::shape;
+use crate::{DType, Dim, Element, Error, IntoShape, Result, TensorView};
 
 impl Tensor {
     /// Takes row-major `elements`, without a copy.
@@ -87,7 +88,7 @@ impl Tensor {
         let entries = tensorkiln_import::tensors::read(path.as_ref(), ir::FileAccess::Snapshot)?;
         let tensor = |array: ir::Result<Array>| match array {
             Ok(array) => Self::from_array(&array),
-            Err(error) => Ok(Self::mistake(error.into())),
+            Err(error) => Ok(Self::deferred_error(error.into())),
         };
         entries.into_iter().map(|(name, array)| Ok((name, tensor(array)?))).collect()
     }
@@ -100,7 +101,7 @@ impl Tensor {
 
     pub(super) fn from_scalar(value: Scalar) -> Self {
         let bytes = &value.bits().to_le_bytes()[..value.dtype().size()];
-        Data::copy_of(value.dtype(), &[], bytes).map_or_else(Self::mistake, Self::from_data)
+        Data::copy_of(value.dtype(), &[], bytes).map_or_else(Self::deferred_error, Self::from_data)
     }
 
     #[track_caller]
@@ -190,7 +191,7 @@ impl Tensor {
             }
             Self::from_data(data)
         };
-        Data::zeroed(ir::DType::F32, shape).map_or_else(Self::mistake, fill)
+        Data::zeroed(ir::DType::F32, shape).map_or_else(Self::deferred_error, fill)
     }
 }
 
@@ -223,9 +224,9 @@ impl<T: Element, const M: usize, const N: usize> From<[[T; N]; M]> for Tensor {
     }
 }
 
-/// An error becomes a mistake that travels with the value.
+/// An error becomes an error that travels with the value.
 impl From<Result<Tensor, Error>> for Tensor {
     fn from(result: Result<Tensor>) -> Self {
-        result.unwrap_or_else(Self::mistake)
+        result.unwrap_or_else(Self::deferred_error)
     }
 }

@@ -21,7 +21,7 @@ impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self.to_array() {
             Ok(array) => write_axis(f, &array, 0, 0, true),
-            Err(mistake) => write!(f, "<{mistake}>"),
+            Err(error) => write!(f, "<{error}>"),
         }
     }
 }
@@ -39,7 +39,7 @@ impl fmt::Debug for Tensor {
                 write_axis(f, &array, 0, 0, false)?;
                 f.write_str(")")
             }
-            Err(mistake) => write!(f, "Tensor(<{mistake}>)"),
+            Err(error) => write!(f, "Tensor(<{error}>)"),
         }
     }
 }

@@ -9,7 +9,7 @@ use tensorkiln_ops::Builder;
 
 use super::{Kind, Shape, Tensor};
 use crate::exclusive::lock;
-use crate::function::Programs;
+use crate::tensor::native::Programs;
 use crate::{Error, Options, Result};
 
 /// A chain is computed before it grows past this. That bounds the programs, and the recursion of

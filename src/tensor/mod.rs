@@ -31,6 +31,7 @@ macro_rules! example {
     };
 }
 
+mod callback;
 mod create;
 mod data;
 mod display;
@@ -38,22 +39,28 @@ mod elementwise;
 mod indexing;
 mod layers;
 mod lazy;
+pub(crate) mod native;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod operators;
 mod reduce;
+pub(crate) mod shape;
+pub(crate) mod trace;
+mod variable;
 mod views;
 
 use std::panic::Location;
 use std::sync::Arc;
 
+pub(crate) use callback::{Binding, Callback};
 pub(crate) use data::{Data, Shape, byte_count};
 pub use layers::Window;
 pub use operators::Operand;
 use tensorkiln_ir::{self as ir, Array, Bytes, Value, ensure};
 use tensorkiln_ops::Builder;
+pub use variable::Variable;
 
-use crate::trace::{self, Traced};
+use self::trace::Traced;
 use crate::{DType, Dim, Element, Error, Result, TensorType, TensorView};
 
 /// An immutable array of any rank. Cloning one shares it.
@@ -62,7 +69,7 @@ use crate::{DType, Dim, Element, Error, Result, TensorType, TensorView};
 /// is compiled and run when data is asked for. Operands broadcast as in NumPy, and their element
 /// types must be equal. A negative axis counts from the end.
 ///
-/// An operation never fails by itself. A mistake travels with the value, and is the error of the
+/// An operation never fails by itself. An error travels with the value, and is the error of the
 /// call that returns it or the method that reads it, with its source line.
 ///
 /// ```
@@ -79,7 +86,7 @@ pub(crate) enum Kind {
     Data(Data),
     Pending(Box<lazy::Pending>),
     Traced(Box<Traced>),
-    Mistake(Error),
+    Error(Error),
 }
 
 /// What an operation is called in errors and profiles.
@@ -109,7 +116,7 @@ pub(crate) fn apply(
     build: impl FnOnce(&mut Builder, &[Value]) -> ir::Result<Value>,
 ) -> Tensor {
     let results = apply_many(origin(operation), operands, |b, values| Ok(vec![build(b, values)?]));
-    results.map_or_else(Tensor::mistake, |mut results| results.remove(0))
+    results.map_or_else(Tensor::deferred_error, |mut results| results.remove(0))
 }
 
 impl Tensor {
@@ -141,7 +148,7 @@ impl Tensor {
             Kind::Data(data) => Ok(&data.shape),
             Kind::Pending(pending) => Ok(&pending.shape),
             Kind::Traced(traced) => traced.shape(),
-            Kind::Mistake(mistake) => Err(mistake.clone()),
+            Kind::Error(error) => Err(error.clone()),
         }
     }
 
@@ -209,8 +216,8 @@ impl Tensor {
         Ok(TensorView::from_bytes(DType::from_ir(data.dtype), data.bytes(), &data.shape))
     }
 
-    pub(crate) fn mistake(mistake: Error) -> Self {
-        Self(Arc::new(Kind::Mistake(mistake)))
+    pub(crate) fn deferred_error(error: Error) -> Self {
+        Self(Arc::new(Kind::Error(error)))
     }
 
     #[inline]
@@ -229,7 +236,7 @@ impl Tensor {
                 Ok(ir::TensorType::new(pending.dtype, pending.shape.iter().copied()))
             }
             Kind::Traced(traced) => Ok(traced.ty.clone()),
-            Kind::Mistake(mistake) => Err(mistake.clone()),
+            Kind::Error(error) => Err(error.clone()),
         }
     }
 
@@ -254,7 +261,7 @@ impl Tensor {
             Kind::Data(_) => Ok(self),
             Kind::Pending(pending) => pending.compute(self),
             Kind::Traced(traced) => traced.read(),
-            Kind::Mistake(mistake) => Err(mistake.clone()),
+            Kind::Error(error) => Err(error.clone()),
         }
     }
 

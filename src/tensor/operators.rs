@@ -12,7 +12,7 @@ use crate::{Dim, Element, Error};
 
 /// A tensor, or a plain number or a [`Dim`], which takes the element type of the other operand.
 ///
-/// A number that an integer type cannot hold, such as 0.5, is a mistake. On the left of an
+/// A number that an integer type cannot hold, such as 0.5, is an error. On the left of an
 /// operator, a number is an `f64` or an `i64`.
 #[doc = example!("1.0 - &x * 2 + x.dim(0)" => [2, 2], [1.0, 7.0, -3.0, -5.0])]
 pub trait Operand: sealed::Operand {}
@@ -104,7 +104,9 @@ impl Given {
                     return Tensor::from_scalar(converted);
                 }
                 let origin = origin(operation);
-                Tensor::mistake(Error::new(format!("{origin}: {number} is no value of {dtype}")))
+                Tensor::deferred_error(Error::new(format!(
+                    "{origin}: {number} is no value of {dtype}"
+                )))
             }
         }
     }

@@ -8,7 +8,8 @@ use tensorkiln_ops::Builder;
 use super::operators::pair;
 use super::reduce::positions;
 use super::{Operand, Tensor, apply};
-use crate::{Axes, Dim, IntoShape, shape};
+use crate::tensor::shape;
+use crate::{Axes, Dim, IntoShape};
 
 /// The place of an axis that is to be added.
 fn new_axis(b: &Builder, x: Value, axis: isize) -> ir::Result<usize> {

@@ -107,7 +107,7 @@ fn mach_o_objects_name_their_system_and_link() {
             write(folder.path(), "net", built);
             fs::write(folder.path().join("libSystem.tbd"), LIB_SYSTEM).unwrap();
             let flags =
-                "-dylib -fatal_warnings -no_adhoc_codesign -platform_version macos 11.0 11.0";
+                "-dylib -Z -fatal_warnings -no_adhoc_codesign -platform_version macos 11.0 11.0";
             run(
                 folder.path(),
                 &format!("{linker} -arch {arch} {flags} net.o -L. -lSystem -o net.dylib"),

@@ -3,27 +3,24 @@
 //! The graph is literal, with nothing merged or folded, so that a gradient can be taken with
 //! respect to any tensor. What comes from outside it is a leaf. `extract` makes real graphs of it.
 
-mod control;
+mod bodies;
 mod extract;
-mod gradient;
-mod nested;
 mod read;
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-pub use control::{cond, while_loop};
 pub(crate) use extract::Captured;
-pub(crate) use nested::call_nested;
 pub(crate) use read::size_reader;
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::{self as ir, Op, Symbol, Value, ensure};
 use tensorkiln_ops::{Builder, Sizes};
 
-use crate::function::Programs;
+use crate::tensor::Binding;
+use crate::tensor::native::Programs;
 use crate::tensor::{Kind, Shape};
-use crate::{EnvFunc, Error, Result, Tensor, Variable};
+use crate::{Error, Result, Tensor, Variable};
 
 thread_local!(static ACTIVE: RefCell<Option<Box<Trace>>> = const { RefCell::new(None) });
 
@@ -78,9 +75,9 @@ pub(crate) struct Trace {
     leaves: Vec<Leaf>,
     /// The leaf of each constant and each variable, by its identity.
     known_leaves: FxHashMap<usize, usize>,
-    functions: Vec<EnvFunc>,
-    /// A mistake in something that has an effect, which no result need carry.
-    mistake: Option<Error>,
+    functions: Vec<Binding>,
+    /// An error in something that has an effect, which no result need carry.
+    error: Option<Error>,
     /// The value of each symbolic size in this call, as far as it is known.
     sizes: Sizes,
     /// The sizes that the callable has read as numbers.
@@ -113,9 +110,9 @@ pub(crate) fn with<T>(work: impl FnOnce(&mut Trace) -> Result<T>) -> Result<T> {
 }
 
 /// Makes the call that is being captured fail.
-pub(crate) fn fail(mistake: Error) {
+pub(crate) fn fail(error: Error) {
     ACTIVE.with_borrow_mut(|active| {
-        active.iter_mut().for_each(|trace| _ = trace.mistake.get_or_insert(mistake.clone()))
+        active.iter_mut().for_each(|trace| _ = trace.error.get_or_insert(error.clone()))
     });
 }
 
@@ -128,7 +125,7 @@ impl Trace {
             leaves: Vec::new(),
             known_leaves: FxHashMap::default(),
             functions: Vec::new(),
-            mistake: None,
+            error: None,
             sizes: Sizes::default(),
             pinned: Vec::new(),
             given: Vec::new(),
@@ -145,7 +142,7 @@ impl Trace {
         let _earlier = Restore(ACTIVE.replace(Some(self)));
         let result = callable();
         let trace = ACTIVE.take().ok_or_else(|| Error::new("the trace was lost"))?;
-        trace.mistake.clone().map_or(Ok((trace, result)), Err)
+        trace.error.clone().map_or(Ok((trace, result)), Err)
     }
 
     /// The traced tensor that stands for an argument, whose axes may have named sizes.
@@ -233,11 +230,11 @@ impl Trace {
     }
 
     /// Notes an `EnvFunc` that the graph calls.
-    pub(crate) fn bind(&mut self, function: &EnvFunc) -> Result<()> {
-        match self.functions.iter().find(|&bound| bound == function) {
+    pub(crate) fn bind(&mut self, function: &Binding) -> Result<()> {
+        match self.functions.iter().find(|bound| bound.name() == function.name()) {
             Some(bound) => {
                 ensure!(
-                    bound.is_same(function),
+                    bound.identity() == function.identity(),
                     "two different EnvFuncs are called {:?}",
                     function.name()
                 );

@@ -5,7 +5,8 @@ use std::ops::{Add, Div, Mul, RangeFull, Sub};
 
 use tensorkiln_ir as ir;
 
-use crate::{DType, Error, Result, trace};
+use crate::tensor::trace;
+use crate::{DType, Error, Result};
 
 /// The size of an axis: a number, a name such as `batch`, or arithmetic on those.
 ///
@@ -54,7 +55,7 @@ impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Ok(size) => fmt::Display::fmt(size, f),
-            Err(mistake) => write!(f, "<{mistake}>"),
+            Err(error) => write!(f, "<{error}>"),
         }
     }
 }

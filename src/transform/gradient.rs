@@ -3,7 +3,7 @@
 use tensorkiln_ops::Builder;
 
 use super::control::rebuild;
-use crate::tensor::{apply, apply_many, origin};
+use crate::tensor::{apply, apply_many, origin, trace};
 use crate::{Error, Tensor, Tree, flatten};
 
 impl Tensor {
@@ -22,8 +22,8 @@ impl Tensor {
     #[track_caller]
     pub fn grad<T: Tree + Clone>(&self, sources: &T) -> T {
         let (origin, operands) = (origin("grad"), [vec![self], flatten(sources)].concat());
-        let gradients = match super::is_active() {
-            true => super::with(|trace| Ok(trace.given.clone())).and_then(|given| {
+        let gradients = match trace::is_active() {
+            true => trace::with(|trace| Ok(trace.given().clone())).and_then(|given| {
                 apply_many(origin, &operands, |b, all| b.gradients_given(all[0], &all[1..], &given))
             }),
             false => {

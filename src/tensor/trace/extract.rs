@@ -8,14 +8,15 @@ use tensorkiln_ir::{self as ir, Dim, Op, Symbol, Value, ensure};
 use tensorkiln_ops::{Builder, Sizes};
 
 use super::{Source, Trace};
-use crate::{EnvFunc, Result, Tensor, Variable};
+use crate::tensor::Binding;
+use crate::{Result, Tensor, Variable};
 
 /// A whole function as a graph.
 pub(crate) struct Captured {
     /// Its last inputs and outputs are the variables.
     pub(crate) graph: ir::Graph,
     pub(crate) variables: Vec<Variable>,
-    pub(crate) functions: Vec<EnvFunc>,
+    pub(crate) functions: Vec<Binding>,
     /// The symbolic sizes that were read as numbers, which the graph is therefore fixed to.
     pub(crate) pinned: Vec<Symbol>,
     /// The bytes of the constants that nothing else keeps alive.

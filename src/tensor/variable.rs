@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use crate::exclusive::{Exclusive, Held};
 use crate::tensor::origin;
-use crate::{Error, Result, Tensor, trace};
+use crate::tensor::trace;
+use crate::{Error, Result, Tensor};
 
 /// A named tensor that lasts from one call to the next. Clones are the same variable.
 ///
@@ -27,7 +28,7 @@ pub struct Variable(Arc<Shared>);
 
 struct Shared {
     name: String,
-    /// Plain data, or a mistake.
+    /// Plain data, or an error.
     value: Exclusive<Tensor>,
 }
 
@@ -52,15 +53,15 @@ impl Variable {
         }
     }
 
-    /// Replaces the value. Inside [`jit`](crate::jit), a mistake in it is the call's error.
-    /// Outside, the mistake is what [`Variable::get`] then gives: see [`Variable::try_set`].
+    /// Replaces the value. Inside [`jit`](crate::jit), an error in it is the call's error.
+    /// Outside, the error is what [`Variable::get`] then gives: see [`Variable::try_set`].
     #[track_caller]
     pub fn set(&self, value: Tensor) {
-        let Err(mistake) = self.try_set(value) else { return };
+        let Err(error) = self.try_set(value) else { return };
         if trace::is_active() {
-            trace::fail(mistake);
+            trace::fail(error);
         } else if let Ok(mut held) = self.hold() {
-            *held = Tensor::mistake(mistake);
+            *held = Tensor::deferred_error(error);
         }
     }
 

@@ -9,11 +9,8 @@ use tensorkiln_runtime::{CallOptions, Executable, HostOutput, Input, Prepared, T
 
 use crate::exclusive::lock;
 use crate::recent::Recent;
-use crate::tensor::{Data, Shape};
-use crate::{
-    CancelToken, EnvFunc, Error, ErrorKind, Options, OutputBuffer, Result, Tensor, Variable,
-    env_func,
-};
+use crate::tensor::{Binding, Data, Shape};
+use crate::{CancelToken, Error, ErrorKind, Options, OutputBuffer, Result, Tensor, Variable};
 
 /// What a node is taken to cost in memory. It only steers eviction.
 const BYTES_PER_NODE: usize = 512;
@@ -25,20 +22,20 @@ const BYTES_PER_PROGRAM: usize = 16 << 10;
 pub(crate) type Tensors = SmallVec<[Tensor; 4]>;
 
 pub(crate) struct Native {
-    pub(super) compiled: Compiled,
-    pub(super) functions: Vec<EnvFunc>,
+    pub(crate) compiled: Compiled,
+    pub(crate) functions: Vec<Binding>,
     /// The graph's last inputs and outputs.
-    pub(super) variables: Vec<Variable>,
-    pub(super) state_types: Vec<(ir::DType, Shape)>,
-    pub(super) bytes: usize,
+    pub(crate) variables: Vec<Variable>,
+    pub(crate) state_types: Vec<(ir::DType, Shape)>,
+    pub(crate) bytes: usize,
     /// Whether its graph could be loaded again with a size split.
-    pub(super) is_onnx: bool,
+    pub(crate) is_onnx: bool,
 }
 
 impl Native {
-    pub(super) fn new(
+    pub(crate) fn new(
         graph: &ir::Graph,
-        functions: Vec<EnvFunc>,
+        functions: Vec<Binding>,
         variables: Vec<Variable>,
         options: &Options,
     ) -> Result<Self> {
@@ -64,7 +61,7 @@ impl Native {
 
     /// Checks the caller's inputs, to which the variables are added, and binds the sizes.
     #[inline]
-    pub(super) fn prepare<'a>(
+    pub(crate) fn prepare<'a>(
         &'a self,
         executable: &'a Executable,
         workspace: Option<&'a mut Workspace>,
@@ -98,7 +95,7 @@ impl Native {
     }
 
     /// The values of the program's sizes that `inputs` give. No arena is allocated for them.
-    pub(super) fn sizes(&self, inputs: &[Input]) -> Result<Vec<i64>> {
+    pub(crate) fn sizes(&self, inputs: &[Input]) -> Result<Vec<i64>> {
         let signature = self.compiled.signature();
         let ports = &signature.inputs[..signature.inputs.len() - self.state_types.len()];
         if inputs.len() != ports.len() {
@@ -124,26 +121,26 @@ impl Native {
         Ok(signature.sizes.iter().filter_map(|size| sizes.get(size)?.as_const()).collect())
     }
 
-    pub(super) fn arena_bytes(&self, inputs: &[Input]) -> Result<usize> {
+    pub(crate) fn arena_bytes(&self, inputs: &[Input]) -> Result<usize> {
         Ok(self.compiled.arena_bytes(&self.sizes(inputs)?, self.compiled.settings().threads)?)
     }
 
     /// The variables as they all are at one moment.
-    pub(super) fn state(&self) -> Result<Vec<Tensor>> {
+    pub(crate) fn state(&self) -> Result<Vec<Tensor>> {
         let held = Variable::hold_all(&self.variables)?;
         held.iter().map(|value| value.computed().cloned()).collect()
     }
 
     /// The outputs that a caller sees.
     #[inline]
-    pub(super) fn outputs<'a>(&self, executable: &'a Executable) -> &'a [(String, ir::TensorType)] {
+    pub(crate) fn outputs<'a>(&self, executable: &'a Executable) -> &'a [(String, ir::TensorType)] {
         let ports = &executable.signature().outputs;
         &ports[..ports.len() - self.state_types.len()]
     }
 
     /// Runs into new tensors.
     #[inline]
-    pub(super) fn call<'a>(
+    pub(crate) fn call<'a>(
         &'a self,
         workspace: Option<&'a mut Workspace>,
         inputs: impl ExactSizeIterator<Item = Input<'a>>,
@@ -177,7 +174,7 @@ impl Native {
 
     /// Runs into the caller's buffers.
     #[inline]
-    pub(super) fn call_into<'a>(
+    pub(crate) fn call_into<'a>(
         &'a self,
         inputs: impl ExactSizeIterator<Item = Input<'a>>,
         outputs: &mut [OutputBuffer<'_>],
@@ -220,7 +217,7 @@ impl Native {
         times: Option<&mut [Timing]>,
     ) -> Result<Vec<ir::Array>> {
         let host = |index: usize, inputs: &[Input], outputs: &mut [HostOutput]| {
-            Ok(env_func::answer(
+            Ok(Binding::dispatch(
                 &self.functions,
                 &executable.metadata().host_calls[index],
                 inputs,
@@ -271,7 +268,7 @@ fn miscount(kind: &str, ports: &[(String, ir::TensorType)], given: usize) -> Err
 
 /// Borrows each tensor as an input, computing it if need be.
 #[inline]
-pub(super) fn inputs_of<'a>(tensors: &[&'a Tensor]) -> Result<SmallVec<[Input<'a>; 4]>> {
+pub(crate) fn inputs_of<'a>(tensors: &[&'a Tensor]) -> Result<SmallVec<[Input<'a>; 4]>> {
     let mut inputs = SmallVec::new();
     for tensor in tensors {
         inputs.push(tensor.data()?.input());
@@ -297,9 +294,9 @@ impl Programs {
         &self,
         graph: ir::Graph,
         inputs: &[&Tensor],
-        functions: &[EnvFunc],
+        functions: &[Binding],
     ) -> Result<Vec<Tensor>> {
-        let key = (graph, functions.iter().map(EnvFunc::identity).collect());
+        let key = (graph, functions.iter().map(Binding::identity).collect());
         let found = lock(&self.recent).get(&key).cloned();
         let native = match found {
             Some(native) => native,

@@ -1,10 +1,10 @@
 //! Branches and loops that stay in the compiled code.
 
-use tensorkiln_ir::{self as ir, Op, Value, ensure};
+use tensorkiln_ir::{self as ir, ensure};
 use tensorkiln_ops::Body;
 
-use super::{Scope, Trace, fail, is_active, with};
 use crate::tensor::origin;
+use crate::tensor::trace::{fail, is_active, with};
 use crate::tree::Flattener;
 use crate::{Error, Parser, Result, Tensor, Tree, flatten, map_tensors};
 
@@ -31,7 +31,7 @@ pub fn cond<T: Tree>(
         return match truth(condition, &origin) {
             Ok(true) => if_true(),
             Ok(false) => if_false(),
-            Err(mistake) => spoil(if_true(), mistake),
+            Err(error) => with_error(if_true(), error),
         };
     }
     let (template, first) = capture_body(&origin, &[], |_| (if_true(), None));
@@ -75,7 +75,7 @@ pub fn while_loop<T: Tree + Clone>(
         match truth(&condition(&state), &origin) {
             Ok(true) => state = step(&state),
             Ok(false) => return state,
-            Err(mistake) => return spoil(state, mistake),
+            Err(error) => return with_error(state, error),
         }
     }
 }
@@ -121,36 +121,14 @@ fn capture_body<T: Tree>(
 ) -> (T, Result<Body>) {
     let mut scope = None;
     let (tree, condition) = closure(with(|trace| {
-        scope = Some(trace.builder.begin_body());
-        trace.scopes.push(Scope::after(trace.builder.graph()));
-        Ok(trace.builder.carried(carried)?.into_iter().map(|value| trace.wrap(value)).collect())
+        scope = Some(trace.begin_body());
+        trace.carried(carried)
     }));
     let body = with(|trace| {
-        trace.builder.set_origin(origin.clone());
-        let outputs = trace.values(&condition.iter().chain(flatten(&tree)).collect::<Vec<_>>());
-        trace.end_body(scope.ok_or_else(|| Error::new("the body never began"))?, outputs)
+        let scope = scope.ok_or_else(|| Error::new("the body never began"))?;
+        trace.end_body(scope, origin, &Vec::from_iter(condition.iter().chain(flatten(&tree))))
     });
     (tree, body)
-}
-
-impl Trace {
-    /// Splits off a body. The leaves that it was the first to use move out of it.
-    fn end_body(
-        &mut self,
-        scope: tensorkiln_ops::Scope,
-        outputs: Result<Vec<Value>>,
-    ) -> Result<Body> {
-        let start = self.scopes.pop().map_or(0, |scope| scope.nodes);
-        let mut body = self.builder.end_body(scope, outputs.map_err(Into::into));
-        for (position, leaf) in self.leaves.iter_mut().enumerate() {
-            if leaf.value.position() >= start {
-                let outer = self.builder.push(Op::Input(position, leaf.data.ir_type()?), &[])?;
-                body.iter_mut().for_each(|body| body.hoist(leaf.value, outer));
-                leaf.value = outer;
-            }
-        }
-        Ok(body?)
-    }
 }
 
 fn truth(condition: &Tensor, origin: &ir::Origin) -> Result<bool> {
@@ -168,14 +146,14 @@ fn structure<T: Tree>(tree: &T) -> (crate::tree::Key, usize) {
     (flattener.key, flattener.tensors.len())
 }
 
-/// A tree like `template` that holds `tensors`, or else their mistake.
+/// A tree like `template` that holds `tensors`, or else their error.
 pub(super) fn rebuild<T: Tree>(template: T, tensors: Result<Vec<Tensor>>) -> T {
     let tree = tensors.and_then(|tensors| Parser::new(tensors, &[]).finish_with(&template));
-    tree.unwrap_or_else(|mistake| spoil(template, mistake))
+    tree.unwrap_or_else(|error| with_error(template, error))
 }
 
-/// Puts `mistake` in the place of each tensor. The tree may have none, so the call fails too.
-fn spoil<T: Tree>(tree: T, mistake: Error) -> T {
-    fail(mistake.clone());
-    map_tensors(&tree, |_| Tensor::mistake(mistake.clone())).unwrap_or(tree)
+/// Puts `error` in the place of each tensor. The tree may have none, so the call fails too.
+fn with_error<T: Tree>(tree: T, error: Error) -> T {
+    fail(error.clone());
+    map_tensors(&tree, |_| Tensor::deferred_error(error.clone())).unwrap_or(tree)
 }
