@@ -66,7 +66,7 @@ pub fn call_timed(
 }
 
 /// The build, which then refuses to replace any of `sources`.
-pub fn sparing(mut build: Build, sources: Vec<PathBuf>) -> Build {
+pub fn protecting(mut build: Build, sources: Vec<PathBuf>) -> Build {
     build.sources = sources;
     build
 }

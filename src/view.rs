@@ -1,4 +1,4 @@
-//! Memory that a caller lends to a call, to be read or to be filled.
+//! The caller's memory, which a call borrows to read or to fill.
 
 use tensorkiln_runtime::Input;
 

@@ -2,7 +2,7 @@
 //!
 //! Addresses are integers in kernel IR, but LLVM chooses induction variables and addressing modes
 //! only for what it sees as a pointer and an offset. So a value that serves as an address gets a
-//! twin `%v7.p`, and the twin of a sum steps from the twin of its longer-lived term.
+//! pointer `%v7.p`, and the pointer of a sum steps from that of its longer-lived term.
 
 use cranelift_entity::SecondaryMap;
 use tensorkiln_ir::kernel::{
@@ -11,7 +11,7 @@ use tensorkiln_ir::kernel::{
 
 use crate::translate::{Operand, Translator, lane_name, numbers, type_name, vector};
 
-/// How the twin of an address is made.
+/// How the pointer of an address is made.
 #[derive(Clone, Copy)]
 pub(crate) enum Pointer {
     Cast,
@@ -90,7 +90,7 @@ fn element(memory: Memory, ty: Type) -> (&'static str, String) {
 /// Which lanes an access touches.
 enum Extent {
     First(usize),
-    /// Those of a mask, which is full if the `i1` beside it, where there is one, holds.
+    /// Those of a mask, which is full if the `i1` with it, where there is one, holds.
     Masked(Operand, Option<Operand>),
 }
 

@@ -8,16 +8,11 @@ use smallvec::SmallVec;
 
 use crate::Symbol;
 use crate::opcode::{Condition, Opcode};
+pub use crate::opcode::{GENERAL, MASK, VECTOR};
 
 /// A virtual register. It has no type: a narrow value is the low end of a wider one.
 pub type Reg = regalloc2::VReg;
 pub type Regs = SmallVec<[Reg; 4]>;
-
-pub const GENERAL: RegClass = RegClass::Int;
-/// Scalar floats are here too.
-pub const VECTOR: RegClass = RegClass::Float;
-/// AVX-512's k1 to k7.
-pub const MASK: RegClass = RegClass::Vector;
 
 /// A value that can be made anew wherever it is needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -115,7 +115,8 @@ impl<'a> Blobs<'a> {
     /// The work that makes the missing blobs, largest first, so that their sources are resident
     /// while little else is. One that would outlast the others is made now, on all `threads`.
     pub(crate) fn jobs(&mut self, threads: usize) -> Result<Vec<Job<'_>>> {
-        let outsize = (self.memory.len() / (4 * threads.max(1))).max(SINGLE_THREAD_BYTES);
+        let most_for_one_thread =
+            (self.memory.len() / (4 * threads.max(1))).max(SINGLE_THREAD_BYTES);
         let (mut rest, max_isa) = (&mut *self.memory, self.max_isa);
         let jobs = self.missing.iter().map(|blob| -> (usize, Job) {
             let (output, after) =
@@ -135,7 +136,7 @@ impl<'a> Blobs<'a> {
         });
         let mut jobs: Vec<_> = jobs.collect();
         jobs.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
-        let later = jobs.split_off(jobs.partition_point(|&(bytes, _)| bytes > outsize));
+        let later = jobs.split_off(jobs.partition_point(|&(bytes, _)| bytes > most_for_one_thread));
         jobs.into_iter().try_for_each(|(_, job)| job())?;
         Ok(later.into_iter().map(|(_, job)| job).collect())
     }

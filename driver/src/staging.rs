@@ -1,6 +1,6 @@
 //! Writing files whole or not at all.
 //!
-//! They are written into a hidden folder beside their places, and renamed once all are on disk. A
+//! They are written into a hidden folder next to their places, and renamed once all are on disk. A
 //! writer holds a lock in its hidden folder, so the next one can tell, and removes, what a killed
 //! writer left.
 
@@ -33,7 +33,7 @@ fn cannot_write(path: &Path, cause: impl Into<Error>) -> Error {
 
 impl Staging {
     /// A staging that refuses to replace any of `sources`, by whatever path it is reached.
-    pub fn sparing(sources: &[PathBuf]) -> Self {
+    pub fn protecting(sources: &[PathBuf]) -> Self {
         let sources = sources.iter().filter_map(|path| path.canonicalize().ok()).collect();
         Self { sources, ..Self::default() }
     }

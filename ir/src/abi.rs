@@ -130,7 +130,7 @@ pub enum Finding {
     TooLarge,
 }
 
-/// A tensor that a program lends to an `EnvFunc`.
+/// A tensor that a program passes to an `EnvFunc`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct View {

@@ -1,7 +1,7 @@
 //! Files as [`Bytes`] that stay the same whatever later happens to the file.
 //!
 //! A mapped file changes with its original, and reading past a new end is a crash. A copy in memory
-//! is safe, but would stay beside the packed weights for life, since a later compilation may need
+//! is safe, but would stay as long as the packed weights do, since a later compilation may need
 //! it. So a large file is copied to a *snapshot*: a file with no name, which nobody else can reach.
 //! That is mapped, and its pages can be given back.
 

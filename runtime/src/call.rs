@@ -137,7 +137,7 @@ impl Executable {
     }
 
     #[cold]
-    fn miscount(&self, outputs: bool, given: usize) -> Error {
+    fn wrong_count(&self, outputs: bool, given: usize) -> Error {
         let signature = self.signature();
         let (kind, ports) =
             if outputs { ("outputs", &signature.outputs) } else { ("inputs", &signature.inputs) };
@@ -147,7 +147,7 @@ impl Executable {
 
     /// Says why `input` does not fit its position.
     #[cold]
-    fn misfit(&self, position: usize, input: Input, sizes: &[i64]) -> Error {
+    fn wrong_tensor(&self, position: usize, input: Input, sizes: &[i64]) -> Error {
         let (signature, shape) = (self.signature(), input.shape);
         let (name, ty) = &signature.inputs[position];
         let describe = |problem: String| mismatch(format!("input {name:?} {problem}"));
@@ -199,7 +199,7 @@ impl<'a> Prepared<'a> {
         let (signature, mut inputs) = (executable.signature(), inputs.into_iter());
         for (position, (axes, (_, ty))) in executable.axes.iter().zip(&signature.inputs).enumerate()
         {
-            let input = inputs.next().ok_or_else(|| executable.miscount(false, position))?;
+            let input = inputs.next().ok_or_else(|| executable.wrong_count(false, position))?;
             let mut fits = input.dtype == ty.dtype && input.shape.len() == axes.len();
             let mut bytes = ty.dtype.size();
             for (&axis, &size) in axes.iter().zip(input.shape) {
@@ -219,7 +219,7 @@ impl<'a> Prepared<'a> {
                 None => signature.states.iter().any(|state| state.input == position),
             };
             if !fits {
-                return Err(executable.misfit(position, input, &workspace.sizes));
+                return Err(executable.wrong_tensor(position, input, &workspace.sizes));
             }
             workspace.in_place |= input.bytes.is_none();
             workspace.input_addresses[position] = match input.bytes {
@@ -231,7 +231,7 @@ impl<'a> Prepared<'a> {
             };
         }
         if inputs.next().is_some() {
-            return Err(executable.miscount(false, signature.inputs.len() + 1 + inputs.count()));
+            return Err(executable.wrong_count(false, signature.inputs.len() + 1 + inputs.count()));
         }
         if !workspace.planned {
             workspace.plan(executable)?;
@@ -282,7 +282,7 @@ impl<'a> Prepared<'a> {
         let (executable, workspace) = (self.0.executable, &mut *self.0);
         let (mut outputs, mut new) = (outputs.into_iter(), Vec::new());
         for (position, planned) in workspace.outputs.iter().enumerate() {
-            let given = outputs.next().ok_or_else(|| executable.miscount(true, position))?;
+            let given = outputs.next().ok_or_else(|| executable.wrong_count(true, position))?;
             workspace.output_addresses[position] = match (given, planned) {
                 (Some(given), Some((_, bytes))) if given.len() == *bytes => given.as_mut_ptr(),
                 (Some(given), _) => return Err(bad_buffer(executable, workspace, position, given)),
@@ -300,7 +300,7 @@ impl<'a> Prepared<'a> {
             } as usize;
         }
         if outputs.next().is_some() {
-            return Err(executable.miscount(true, workspace.outputs.len() + 1 + outputs.count()));
+            return Err(executable.wrong_count(true, workspace.outputs.len() + 1 + outputs.count()));
         }
         if workspace.in_place {
             tie_states(executable, workspace, &new)?;

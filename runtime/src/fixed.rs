@@ -121,7 +121,7 @@ impl FixedCall {
                 && bytes.len() == port.bytes
                 && input.shape.iter().eq(&port.shape);
             if !fits {
-                return Err(misfit("input", &signature.inputs, port, input));
+                return Err(wrong_tensor("input", &signature.inputs, port, input));
             }
             workspace.input_addresses[port.position] = bytes.as_ptr() as usize;
             bound.0 += 1;
@@ -130,13 +130,13 @@ impl FixedCall {
             if dtype != port.dtype || bytes.len() != port.bytes {
                 let shape = [bytes.len() / dtype.size()];
                 let given = Input::new(dtype, &shape, bytes);
-                return Err(misfit("output", &signature.outputs, port, given));
+                return Err(wrong_tensor("output", &signature.outputs, port, given));
             }
             workspace.output_addresses[port.position] = bytes.as_mut_ptr() as usize;
             bound.1 += 1;
         }
         if given != bound || bound != (self.inputs.len(), self.outputs.len()) {
-            return Err(self.miscount(executable, given));
+            return Err(self.wrong_count(executable, given));
         }
         let mut options = CallOptions { cancel, ..CallOptions::default() };
         let mut context = Context::new(executable, workspace, &mut options, self.key);
@@ -166,7 +166,7 @@ impl FixedCall {
     }
 
     #[cold]
-    fn miscount(&self, executable: &Executable, given: (usize, usize)) -> Error {
+    fn wrong_count(&self, executable: &Executable, given: (usize, usize)) -> Error {
         let signature = executable.signature();
         let (kind, all, ports, given) = match given.0 == self.inputs.len() {
             true => ("outputs", &signature.outputs, &self.outputs, given.1),
@@ -178,7 +178,7 @@ impl FixedCall {
 }
 
 #[cold]
-fn misfit(kind: &str, all: &[(String, TensorType)], port: &Port, given: Input) -> Error {
+fn wrong_tensor(kind: &str, all: &[(String, TensorType)], port: &Port, given: Input) -> Error {
     mismatch(format!(
         "{kind} {:?} is {}{:?} in {} bytes, but the runner is made for {}{:?}",
         all[port.position].0,

@@ -160,7 +160,7 @@ unsafe fn values<'a, T>(start: *const T, count: usize) -> &'a [T] {
 unsafe extern "C" fn parallel_for(context: *mut c_void, task: Task, job: *mut c_void, count: i64) {
     // SAFETY: the table's context is a `Context`, which only this thread uses.
     let context = unsafe { &mut *context.cast::<Context>() };
-    if let Some((call, _)) = context.callback_state.as_ref().and_then(|record| record.running)
+    if let Some((call, _)) = context.callback_state.as_ref().and_then(|state| state.running)
         && let Some(timing) = context.timing(call)
     {
         timing.tasks = timing.tasks.max(count as u64);

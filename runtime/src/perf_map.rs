@@ -2,15 +2,16 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
-use crate::code::Symbols;
+use rustc_hash::FxHashMap;
 
 /// `perf record` sets the first for the programs that it starts. The second is for attaching later.
 const SWITCHES: [&str; 2] = ["PERF_BUILDID_DIR", "TENSORKILN_PERF_MAP"];
 
 /// Lists the symbols that lie in `code`, if that is asked for. A failure only leaves them unnamed.
-pub(crate) fn add(code: &[u8], symbols: &Symbols) {
+pub(crate) fn add(code: &[u8], symbols: &FxHashMap<String, Range<usize>>) {
     if SWITCHES.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty())) {
         let lines = symbols.iter().filter_map(|(name, range)| {
             let function = code.get(range.clone()).filter(|bytes| !bytes.is_empty())?;

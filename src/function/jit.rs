@@ -203,7 +203,7 @@ impl<I: Arguments + ?Sized, O: Tree> Jit<I, O> {
         let mut parser = Parser::new(traced, &flat.tensors);
         let traced = arguments.unflatten_arguments(&mut parser)?;
         parser.finish()?;
-        let (trace, template) = trace.record(|| (self.callable)(&traced))?;
+        let (trace, template) = trace.run_active(|| (self.callable)(&traced))?;
         let template = template?;
         let mut captures = self.captures();
         if let (Some(reason), State::Pending | State::Compiled) =

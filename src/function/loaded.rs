@@ -107,7 +107,7 @@ impl Loaded {
 /// # Ok::<(), tensorkiln::Error>(())
 /// ```
 impl CompiledFunction {
-    /// Compiles a graph. The function is born Compiled and has no callable, so inputs that do not
+    /// Compiles a graph. The function starts as Compiled and has no callable, so inputs that do not
     /// fit the graph are refused. It has a state of its own, which starts as the graph's.
     pub fn from_graph(graph: Graph) -> Result<Self> {
         Self::from_graph_with(graph, Options::new())

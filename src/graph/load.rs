@@ -84,7 +84,7 @@ impl LoadOptions {
         self
     }
 
-    /// Lends the contents of the external data file that an ONNX model calls `location`.
+    /// Supplies the contents of the external data file that an ONNX model calls `location`.
     pub fn external_data(
         mut self,
         location: &str,
@@ -232,7 +232,7 @@ impl ModelFile {
         options
             .external
             .iter()
-            .for_each(|(location, contents)| model.lend(location, contents.clone()));
+            .for_each(|(location, contents)| model.supply(location, contents.clone()));
         let shapes =
             options.shapes.iter().map(|(name, shape)| Ok((name.clone(), shape::to_ir(shape)?)));
         let constants =

@@ -70,7 +70,7 @@ impl Native {
         let ports = &executable.signature().inputs;
         let ports = &ports[..ports.len() - self.state_types.len()];
         if inputs.len() != ports.len() {
-            return Err(miscount("inputs", ports, inputs.len()));
+            return Err(wrong_count("inputs", ports, inputs.len()));
         }
         let inputs = inputs
             .chain(self.state_types.iter().map(|(dtype, shape)| Input::in_place(*dtype, shape)));
@@ -99,7 +99,7 @@ impl Native {
         let signature = self.compiled.signature();
         let ports = &signature.inputs[..signature.inputs.len() - self.state_types.len()];
         if inputs.len() != ports.len() {
-            return Err(miscount("inputs", ports, inputs.len()));
+            return Err(wrong_count("inputs", ports, inputs.len()));
         }
         let mut sizes = tensorkiln_ops::Sizes::default();
         for ((name, ty), input) in ports.iter().zip(inputs) {
@@ -195,7 +195,7 @@ impl Native {
     fn check_buffers(&self, executable: &Executable, buffers: &[OutputBuffer<'_>]) -> Result<()> {
         let ports = self.outputs(executable);
         if ports.len() != buffers.len() {
-            return Err(miscount("outputs", ports, buffers.len()));
+            return Err(wrong_count("outputs", ports, buffers.len()));
         }
         for ((name, ty), buffer) in ports.iter().zip(buffers) {
             ensure!(
@@ -260,7 +260,7 @@ impl Native {
 }
 
 #[cold]
-fn miscount(kind: &str, ports: &[(String, ir::TensorType)], given: usize) -> Error {
+fn wrong_count(kind: &str, ports: &[(String, ir::TensorType)], given: usize) -> Error {
     let names: Vec<_> = ports.iter().map(|(name, _)| name).collect();
     let message = format!("the function has {} {kind}, {names:?}, but got {given}", names.len());
     Error::of(ErrorKind::ArgumentMismatch, message)

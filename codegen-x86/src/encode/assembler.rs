@@ -31,7 +31,7 @@ impl Operand {
     }
 }
 
-/// What an instruction may have beside its operands.
+/// What an instruction may have besides its operands.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extras {
     pub immediate: Option<i64>,

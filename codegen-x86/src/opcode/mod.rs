@@ -27,7 +27,11 @@ use iced_x86::{Code, Instruction};
 use regalloc2::RegClass;
 pub use table::{ALL, Opcode};
 
-use crate::program::{GENERAL, MASK, VECTOR};
+pub const GENERAL: RegClass = RegClass::Int;
+/// Scalar floats are here too.
+pub const VECTOR: RegClass = RegClass::Float;
+/// AVX-512's k1 to k7.
+pub const MASK: RegClass = RegClass::Vector;
 
 /// The last source may be in memory.
 pub const FOLDS: u8 = 1;

@@ -24,7 +24,7 @@ pub fn write_files(
         Error::from(cause).at(format_args!("cannot write {}", folder.display()))
     })?;
     let paths: Vec<_> = files.iter().map(|(name, _)| folder.join(name)).collect();
-    let mut staging = Staging::sparing(sources);
+    let mut staging = Staging::protecting(sources);
     for ((_, contents), path) in files.iter().zip(&paths) {
         staging.add(path, |out| out.write_all(contents).map_err(Error::from))?;
     }

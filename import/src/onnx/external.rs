@@ -44,7 +44,7 @@ impl ExternalFiles {
         files.keys().chain(self.versions.keys()).map(|it| folder_of(model).join(it)).collect()
     }
 
-    pub fn lend(&mut self, location: &str, bytes: Bytes) {
+    pub fn supply(&mut self, location: &str, bytes: Bytes) {
         let files = self.files.get_mut().unwrap_or_else(PoisonError::into_inner);
         files.insert(normalized(location), bytes);
     }

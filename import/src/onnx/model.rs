@@ -53,7 +53,7 @@ impl Model {
         Self::decode(bytes, Some(path), access).map_err(|error| error.at(path.display()))
     }
 
-    /// Decodes a model in memory. It reads no file: see [`Model::lend`].
+    /// Decodes a model in memory. It reads no file: see [`Model::supply`].
     pub fn from_bytes(bytes: Bytes) -> Result<Self> {
         Self::decode(bytes, None, FileAccess::Snapshot)
     }
@@ -64,8 +64,8 @@ impl Model {
     }
 
     /// Gives the contents of the external file that the model calls `location`.
-    pub fn lend(&mut self, location: &str, contents: Bytes) {
-        self.external.lend(location, contents);
+    pub fn supply(&mut self, location: &str, contents: Bytes) {
+        self.external.supply(location, contents);
     }
 
     fn decode(bytes: Bytes, path: Option<&Path>, access: FileAccess) -> Result<Self> {

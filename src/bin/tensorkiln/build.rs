@@ -53,7 +53,7 @@ impl Build {
         }
         let mut model = Model::open(&self.model, flags)?;
         let graph = model.load(flags, &Named::new(), false)?.graph;
-        let build = internal::sparing(build, model.files());
+        let build = internal::protecting(build, model.files());
         let report = with_progress("building", || build.write(&graph, &self.out))?;
         report.notes().iter().for_each(|note| tell(format_args!("note: {note}")));
         report.files().iter().try_for_each(|file| print_line(file.display()))

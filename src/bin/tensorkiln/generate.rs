@@ -55,7 +55,7 @@ impl Generate {
         let mut model = decoder::open(&self.model, flags, &options)?;
         let own = self.prompt.files().chain(self.sampling.files());
         let sources = Vec::from_iter(internal::files_of(&model).iter().chain(own).cloned());
-        let staging = Staging::sparing(&sources);
+        let staging = Staging::protecting(&sources);
         // Now, so that a refusal does not cost a long answer.
         self.logits.iter().try_for_each(|path| staging.target(path).map(drop))?;
         let prompt = match request {

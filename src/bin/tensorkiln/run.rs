@@ -80,7 +80,7 @@ fn write(
 ) -> Result<()> {
     std::fs::create_dir_all(folder)
         .map_err(|cause| Error::new(format!("cannot make {}: {cause}", folder.display())))?;
-    let mut staging = Staging::sparing(sources);
+    let mut staging = Staging::protecting(sources);
     match format {
         Format::Pb => (outputs.iter().enumerate()).try_for_each(|(position, (name, array))| {
             staging.add(&folder.join(format!("output_{position}.pb")), |out| {

@@ -135,7 +135,7 @@ impl Trace {
     }
 
     /// Runs `callable` with this as the thread's trace.
-    pub(crate) fn record<T>(
+    pub(crate) fn run_active<T>(
         self: Box<Self>,
         callable: impl FnOnce() -> T,
     ) -> Result<(Box<Self>, T)> {

@@ -55,7 +55,7 @@ fn packed_and_unaligned_weights_are_found_beside_the_model() {
 fn a_model_in_memory_reads_only_what_is_lent() {
     let mut model = Model::from_bytes(Bytes::from_vec(at("Cargo.toml"))).unwrap();
     assert_says(model.import(&Options::default()).unwrap_err(), &["Cargo.toml", "lent"]);
-    model.lend("Cargo.toml", Bytes::from_vec(weights()));
+    model.supply("Cargo.toml", Bytes::from_vec(weights()));
     assert_read(model);
 }
 
@@ -106,7 +106,7 @@ fn a_length_of_0_is_the_tensors_own() {
     let first = [("location", "w"), ("length", "0")];
     let stored = with_external([&first, &[("location", "w"), ("offset", "9"), ("length", "0")]]);
     let mut model = Model::from_bytes(Bytes::from_vec(stored)).unwrap();
-    model.lend("w", Bytes::from_vec(weights()));
+    model.supply("w", Bytes::from_vec(weights()));
     assert_read(model);
 }
 
