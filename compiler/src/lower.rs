@@ -6,9 +6,9 @@ use cranelift_entity::{EntityRef, PrimaryMap};
 use tensorkiln_ir::kernel::{Access, Builder, Function, Module, Type};
 use tensorkiln_ir::{Dim, Result, Symbol, Target, ensure};
 
-use crate::Share;
 use crate::bind::{Binding, Blueprint, BlueprintId, Bound};
 use crate::emit::{Emitter, KernelFrame, RoutineUse};
+use crate::options::Share;
 use crate::stage::Storage;
 
 /// What a call must know of a kernel's function.

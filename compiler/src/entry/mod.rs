@@ -17,7 +17,7 @@ use tensorkiln_ir::program::{Action, Buffer, Place};
 use tensorkiln_ir::{Cpu, Program, Symbol, abi};
 
 use self::actions::Part;
-use crate::Options;
+use crate::options::Options;
 
 /// What changes while a program runs, kept in one block of the entry function's stack.
 struct EntryFrame {

@@ -6,8 +6,8 @@ use tensorkiln_ir::kernel::{
 use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
 use tensorkiln_ir::{Dim, Program, TensorType, abi};
 
-use crate::Options;
 use crate::emit::SizeVars;
+use crate::options::Options;
 
 /// The sizes of the inputs, read from `dims`.
 pub fn input_sizes(b: &mut Builder, program: &Program, dims: Var) -> SizeVars {

@@ -13,10 +13,10 @@ use tensorkiln_ir::{Dim, Program, Symbol, TensorType};
 
 use self::arena::plan_arena;
 use self::region::RegionScheduler;
-use crate::Options;
 use crate::bind::{Blueprint, BlueprintId, Bound, BoundKernel};
 use crate::kernels::loops::Loops;
 use crate::lower::{KernelInfo, Lowered};
+use crate::options::Options;
 
 /// A program under construction.
 struct Scheduler<'a> {

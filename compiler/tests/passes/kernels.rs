@@ -9,8 +9,8 @@ use tensorkiln_ir::{Cpu, DType, Dim, Graph, Isa, Op, Target, TensorType};
 
 use crate::{AVX2, block_product, convolution, dense, graph, input, weights};
 
-/// Compares what the pass that starts `name` yields for `graph`.
-fn check(name: &str, graph: &Graph) {
+/// What the pass that starts `name` yields for `graph`.
+pub fn after(name: &str, graph: &Graph) -> String {
     let text = RefCell::new(String::new());
     let observe = |pass: &str, result: &dyn Display| {
         if name.split('_').next() == Some(pass) {
@@ -20,8 +20,12 @@ fn check(name: &str, graph: &Graph) {
     let (target, hooks) =
         (Target::full(Cpu::typical(Isa::Avx2)), Hooks { observe: &observe, ..Hooks::default() });
     compile(graph, &AVX2, &target, &Options::default(), hooks).unwrap();
+    text.take()
+}
+
+fn check(name: &str, graph: &Graph) {
     insta::with_settings!({ omit_expression => true, prepend_module_to_snapshot => false }, {
-        insta::assert_snapshot!(name, text.take());
+        insta::assert_snapshot!(name, after(name, graph));
     });
 }
 

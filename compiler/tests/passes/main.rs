@@ -4,6 +4,7 @@
 
 mod graph;
 mod kernels;
+mod walkthrough;
 
 use tensorkiln_compiler::Layout;
 use tensorkiln_ir::{Array, DType, Graph, Isa, Result, Scalar, TensorType, Value};

@@ -14,7 +14,7 @@ const ALLOCATION_SHIFT: u32 = 32;
 const MAX_CALL_DEPTH: usize = 32;
 
 /// The bits of each lane, zero-extended.
-type Lanes = Vec<u64>;
+type LaneBits = Vec<u64>;
 
 /// Runs the functions of a valid module.
 pub struct Interpreter<'a> {
@@ -26,7 +26,7 @@ pub struct Interpreter<'a> {
 
 struct Frame<'a> {
     function: &'a Function,
-    values: SecondaryMap<Var, Lanes>,
+    values: SecondaryMap<Var, LaneBits>,
     slots: Vec<u64>,
 }
 
@@ -35,11 +35,11 @@ impl Frame<'_> {
         self.values[var][0]
     }
 
-    fn all(&self, vars: impl Iterator<Item = Var>) -> Vec<Lanes> {
+    fn all(&self, vars: impl Iterator<Item = Var>) -> Vec<LaneBits> {
         vars.map(|var| self.values[var].clone()).collect()
     }
 
-    fn assign(&mut self, vars: impl Iterator<Item = Var>, values: Vec<Lanes>) {
+    fn assign(&mut self, vars: impl Iterator<Item = Var>, values: Vec<LaneBits>) {
         vars.zip(values).for_each(|(var, value)| self.values[var] = value);
     }
 
@@ -124,7 +124,7 @@ impl<'a> Interpreter<'a> {
         }
     }
 
-    fn block(&mut self, frame: &mut Frame, block: &Block) -> Result<Vec<Lanes>, Exit> {
+    fn block(&mut self, frame: &mut Frame, block: &Block) -> Result<Vec<LaneBits>, Exit> {
         block.statements.iter().try_for_each(|statement| self.statement(frame, statement))?;
         Ok(frame.all(block.yields.iter().copied()))
     }
@@ -184,7 +184,7 @@ impl<'a> Interpreter<'a> {
         frame: &mut Frame,
         carried: &[Carried],
         body: &Block,
-        goes_on: &mut dyn FnMut(&mut Frame, &[Lanes]) -> bool,
+        goes_on: &mut dyn FnMut(&mut Frame, &[LaneBits]) -> bool,
     ) -> Result<(), Exit> {
         let mut values = frame.all(carried.iter().map(|carried| carried.initial));
         while goes_on(frame, &values) {
@@ -201,7 +201,7 @@ impl<'a> Interpreter<'a> {
         Ok(u64::from_le_bytes(bits))
     }
 
-    fn inst(&mut self, frame: &Frame, inst: &Inst, ty: Type) -> Result<Lanes> {
+    fn inst(&mut self, frame: &Frame, inst: &Inst, ty: Type) -> Result<LaneBits> {
         let lane_of = |var: Var| frame.function.types[var].lane;
         let mut places = match inst {
             Inst::Load(access) => frame.places(access, ty).0,
