@@ -151,7 +151,7 @@ impl Options {
     }
 
     /// Uses no instruction set above this one: `sse2`, `sse4.2`, `avx2`, `avx2-vnni`, `avx512`,
-    /// `avx512-vnni`, `neon` or `neon-dot`.
+    /// `avx512-vnni`, `neon`, `neon-dot` or `neon-i8mm`.
     pub fn max_isa(mut self, name: &str) -> Self {
         self.max_isa = Some(name.to_owned());
         self

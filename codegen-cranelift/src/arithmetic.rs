@@ -211,12 +211,14 @@ impl Translator<'_> {
         self.builder.ins().iadd_pairwise(low, high)
     }
 
-    /// The tree that becomes `sdot` or `vpdpbusd`. The bytes of `a` are signed.
+    /// The tree that becomes `sdot`, `usdot` or `vpdpbusd`. The bytes of `a` are signed.
     fn dot_quads(&mut self, a: Value, b: Value, b_signed: bool) -> Value {
         let [a, b] = [(a, true), (b, b_signed)].map(|(value, signed)| {
             let value = self.cast(types::I8X16, value);
             self.widen(value, signed)
         });
+        // Each architecture's rule matches one order of the factors.
+        let (a, b) = if self.isa.is_arm() { (b, a) } else { (a, b) };
         let [low, high] = [0, 1].map(|half| {
             let products = self.builder.ins().imul(a[half], b[half]);
             let [low, high] = self.widen(products, true);

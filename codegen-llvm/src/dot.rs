@@ -101,11 +101,15 @@ impl Translator<'_> {
 
     fn arm_dot(&mut self, dot: Dot, [sum, a, b]: [Operand; 3]) -> Operand {
         const SDOT: &str = "aarch64.neon.sdot.v4i32.v16i8";
+        const USDOT: &str = "aarch64.neon.usdot.v4i32.v16i8";
         let (count, narrow, wide) =
             if dot == Dot::I16 { (8, "i16", "i32") } else { (16, "i8", "i16") };
         let [a, b] = [a, b].map(|factor| self.cast("bitcast", &factor, &vector(count, narrow)));
         match (dot, self.isa) {
-            (Dot::I8, Isa::NeonDot) => return self.intrinsic(&sum.ty, SDOT, &[&sum, &a, &b]),
+            (Dot::I8, Isa::NeonDot | Isa::NeonI8mm) => {
+                return self.intrinsic(&sum.ty, SDOT, &[&sum, &a, &b]);
+            }
+            (Dot::U8I8, Isa::NeonI8mm) => return self.intrinsic(&sum.ty, USDOT, &[&sum, &a, &b]),
             (Dot::U8I8, Isa::NeonDot) => return self.biased_dot(SDOT, [sum, a, b]),
             _ => {}
         }

@@ -26,8 +26,19 @@ impl Layout {
             Isa::Avx2Vnni | Isa::Avx512Vnni => (Some(Dot::U8I8), Dot::U8I8),
             Isa::Neon => (None, Dot::I8),
             Isa::NeonDot => (Some(Dot::I8), Dot::I8),
+            Isa::NeonI8mm => (Some(Dot::U8I8), Dot::I8),
         };
         // What leaves registers for six rows of accumulators.
         Self { lanes: isa.lanes(), panel_vectors: isa.registers() / 8, byte_dot, block_dot }
+    }
+
+    /// A layout that each of `isas` reads well. If there are several, they are of x86-64.
+    pub fn for_all(isas: &[Isa]) -> Self {
+        if let [only] = *isas {
+            return Self::for_isa(only);
+        }
+        // AVX2 has the narrowest panels of the sets that matter, and its bytes suit VNNI too.
+        let lanes = isas.iter().map(|isa| isa.lanes()).max().unwrap_or(4);
+        Self { lanes, ..Self::for_isa(Isa::Avx2) }
     }
 }

@@ -51,6 +51,26 @@ pub fn compile(
     Ok(pass!(hooks, "entry", entry::add_entry(program, target.cpu, options), .module))
 }
 
+/// As [`compile`], for each of `targets`. The programs differ only in their code and in the scratch
+/// that it needs, so they can share one copy of params and weights.
+pub fn compile_for_each(
+    graph: &Graph,
+    layout: &Layout,
+    targets: &[Target],
+    options: &Options,
+    hooks: Hooks,
+) -> Result<Vec<Program>> {
+    let graph = pass!(hooks, "optimize", optimize(graph, layout, options.strict, hooks)?);
+    let bound =
+        pass!(hooks, "bind", bind::bind(pass!(hooks, "fuse", fuse::fuse(&graph, layout, true)?))?);
+    let program = |target: &Target| {
+        let lowered = pass!(hooks, "lower", lower::lower(&bound, target, hooks.share)?);
+        let program = pass!(hooks, "schedule", schedule::schedule(bound.clone(), lowered, options));
+        Ok(pass!(hooks, "entry", entry::add_entry(program, target.cpu, options), .module))
+    };
+    targets.iter().map(program).collect()
+}
+
 /// The passes from graph to graph.
 pub fn optimize(graph: &Graph, layout: &Layout, strict: bool, hooks: Hooks) -> Result<Graph> {
     use optimize::*;

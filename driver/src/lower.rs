@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use tensorkiln_compiler::{Hooks, Layout};
+use tensorkiln_compiler::{Hooks, Layout, Share};
 use tensorkiln_ir::{ErrorKind, Graph, Program, Result, Target};
 use tensorkiln_runtime as runtime;
 
@@ -44,14 +44,43 @@ pub(crate) fn lower_observed(
     options: &tensorkiln_compiler::Options,
     observe: &dyn Fn(&str, &dyn Display),
 ) -> Result<Program> {
+    let layout = Layout::for_isa(target.cpu.isa);
+    verified(on_pool(threads, graph, |share| {
+        tensorkiln_compiler::compile(graph, &layout, target, options, Hooks { share, observe })
+    })?)
+}
+
+/// A program for each of `targets`, all over the same weights.
+pub(crate) fn lower_for_each(
+    threads: usize,
+    graph: &Graph,
+    targets: &[Target],
+    options: &tensorkiln_compiler::Options,
+) -> Result<Vec<Program>> {
+    let layout = Layout::for_all(&Vec::from_iter(targets.iter().map(|target| target.cpu.isa)));
+    let programs = on_pool(threads, graph, |share| {
+        tensorkiln_compiler::compile_for_each(
+            graph,
+            &layout,
+            targets,
+            options,
+            Hooks { share, ..Hooks::default() },
+        )
+    });
+    programs?.into_iter().map(verified).collect()
+}
+
+fn on_pool<T>(
+    threads: usize,
+    graph: &Graph,
+    compile: impl FnOnce(Share) -> Result<T>,
+) -> Result<T> {
     let _span = tracing::info_span!("graph_to_program", nodes = graph.nodes().len()).entered();
     require_memory(graph.nodes().len() * BYTES_PER_NODE)?;
-    let share = |count: usize, work: &(dyn Fn(usize) + Sync)| {
+    compile(&|count, work| {
         let threads = if count < PARALLEL_KERNELS { 1 } else { threads };
         runtime::pool::map(threads, (0..count).collect(), work);
-    };
-    let (layout, hooks) = (Layout::for_isa(target.cpu.isa), Hooks { share: &share, observe });
-    verified(tensorkiln_compiler::compile(graph, &layout, target, options, hooks)?)
+    })
 }
 
 /// Only builds with debug assertions pay for the verifier.

@@ -95,16 +95,17 @@ impl Staging {
     ///
     /// If this is interrupted, some may be missing, but old and new ones never lie side by side.
     pub fn commit(self) -> Result<()> {
-        for (_, target) in self.files.iter().skip(1) {
-            match fs::remove_file(target) {
+        for file @ (_, target) in self.files.iter().skip(1) {
+            match or_after_moving_aside(file, || fs::remove_file(target)) {
                 Err(cause) if cause.kind() != ErrorKind::NotFound => {
                     return Err(cannot_write(target, cause));
                 }
                 _ => {}
             }
         }
-        self.files.iter().try_for_each(|(partial, target)| {
-            fs::rename(partial, target).map_err(|cause| cannot_write(target, cause))
+        self.files.iter().try_for_each(|file @ (partial, target)| {
+            or_after_moving_aside(file, || fs::rename(partial, target))
+                .map_err(|cause| cannot_write(target, cause))
         })
     }
 }
@@ -141,10 +142,39 @@ fn remove_abandoned(parent: &Path) {
         let is_ours = entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
         if is_ours && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             let _ = match File::options().read(true).write(true).open(entry.path().join(LOCK)) {
-                Ok(lock) if lock.try_lock().is_ok() => fs::remove_dir_all(entry.path()),
+                Ok(lock) if lock.try_lock().is_ok() => remove_locked(&entry.path(), lock),
                 Ok(_) => continue,
                 Err(_) => fs::remove_dir(entry.path()),
             };
         }
+    }
+}
+
+/// Windows may keep a folder for as long as a file in it is open, so this tries again without the lock.
+fn remove_locked(folder: &Path, lock: File) -> io::Result<()> {
+    fs::remove_dir_all(folder).or_else(|_| {
+        drop(lock);
+        fs::remove_dir_all(folder)
+    })
+}
+
+/// Windows cannot remove or replace a file that is mapped, but can move it. So there it goes into
+/// the hidden folder of `partial`, which a later writer removes if this one cannot.
+fn or_after_moving_aside(
+    (partial, target): &(PathBuf, PathBuf),
+    change: impl Fn() -> io::Result<()>,
+) -> io::Result<()> {
+    match change() {
+        Err(cause) if cfg!(windows) && cause.kind() != ErrorKind::NotFound => {
+            let aside = partial.with_extension("old");
+            fs::rename(target, &aside).map_err(|_| cause)?;
+            // If the change fails again for any other reason, the earlier file must not be lost.
+            change().inspect_err(|cause| {
+                if cause.kind() != ErrorKind::NotFound {
+                    let _ = fs::rename(&aside, target);
+                }
+            })
+        }
+        outcome => outcome,
     }
 }

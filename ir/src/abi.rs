@@ -66,7 +66,12 @@ pub type Allocate = unsafe extern "C" fn(
     rank: usize,
 ) -> *mut c_void;
 
-/// What the caller lends to a running program: C's `tk_host`. Any pointer may be null.
+/// Is told the position in [`Program::calls`](crate::Program::calls) of the call that starts, or -1
+/// when it ends, and the values of that call's `count` sizes.
+pub type Mark =
+    unsafe extern "C" fn(context: *mut c_void, call: i64, sizes: *const i64, count: usize);
+
+/// What the caller provides to a running program: C's `tk_host`. Any pointer may be null.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Host {
@@ -89,9 +94,8 @@ pub struct Host {
     /// What random operators make their numbers from: the number of this call in its series, and
     /// then the seed of those that have none of their own.
     pub key: [u64; 2],
-    /// Only for programs compiled for profiling, and no part of `tk_host`: told the position in
-    /// [`Program::calls`](crate::Program::calls) of the call that starts, or -1 when it ends.
-    pub mark: Option<unsafe extern "C" fn(context: *mut c_void, call: i64)>,
+    /// Only for programs compiled for profiling, and no part of `tk_host`.
+    pub mark: Option<Mark>,
     /// No part of `tk_host` either. A check that fails writes here what it found.
     pub evidence: Evidence,
 }

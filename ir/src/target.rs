@@ -50,7 +50,9 @@ instruction_sets! {
     /// The aarch64 baseline.
     Neon "neon" [] 4 ["armv8-a", "cortex-a53", "cortex-a72"]
     /// `Neon` with the dot product extension.
-    NeonDot "neon-dot" [Neon] 4 ["cortex-a76", "neoverse-n1", "neoverse-v1", "neoverse-v2", "apple-m1"]
+    NeonDot "neon-dot" [Neon] 4 ["cortex-a76", "neoverse-n1", "apple-m1"]
+    /// `NeonDot` with the int8 matrix extension.
+    NeonI8mm "neon-i8mm" [NeonDot] 4 ["neoverse-n2", "neoverse-v1", "neoverse-v2", "apple-m2", "apple-m3", "apple-m4"]
 }
 
 /// An extension of a processor's architecture.
@@ -91,6 +93,7 @@ pub enum CpuidRegister {
 }
 
 const AT_HWCAP: u32 = 16;
+const AT_HWCAP2: u32 = 26;
 
 macro_rules! features {
     ($($arch:literal $detect:ident { $($name:tt $isa:ident $llvm:literal $cranelift:literal $probe:expr;)* })*) => {
@@ -143,6 +146,7 @@ features! {
     "aarch64" is_aarch64_feature_detected {
         "neon"       Neon       "neon"       ""               Baseline;
         "dotprod"    NeonDot    "dotprod"    "has_dotprod"    Hwcap(AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd");
+        "i8mm"       NeonI8mm   "i8mm"       "has_i8mm"       Hwcap(AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM");
     }
 }
 

@@ -4,7 +4,7 @@
 //! does nothing else. All that builds a message is kept out of line.
 
 use std::sync::atomic::AtomicI32;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tensorkiln_ir::{Array, Bytes, DType, Error, ErrorKind, Result, ensure};
 
@@ -60,17 +60,35 @@ pub struct CallOptions<'a> {
 }
 
 /// What is measured of one kernel call, which a loop may make many times.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Timing {
     /// Each time adds to it.
     pub time: Duration,
     /// The most pieces that threads were given to share, and 1 if it ran alone.
     pub tasks: u64,
+    /// How many times it ran.
+    pub count: u64,
+    /// When each run started and how long it took, for the first [`Timing::KEPT_RUNS`].
+    pub runs: Vec<(Instant, Duration)>,
+    /// The values of the call's sizes in its last run.
+    pub sizes: Vec<i64>,
+}
+
+impl Timing {
+    /// A loop may make any number of runs.
+    pub const KEPT_RUNS: usize = 1000;
+
+    pub(crate) fn add_run(&mut self, start: Instant, time: Duration) {
+        (self.time, self.count) = (self.time.saturating_add(time), self.count + 1);
+        if self.runs.len() < Self::KEPT_RUNS {
+            self.runs.push((start, time));
+        }
+    }
 }
 
 impl Default for Timing {
     fn default() -> Self {
-        Self { time: Duration::ZERO, tasks: 1 }
+        Self { time: Duration::ZERO, tasks: 1, count: 0, runs: Vec::new(), sizes: Vec::new() }
     }
 }
 

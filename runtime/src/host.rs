@@ -198,13 +198,17 @@ unsafe extern "C" fn release(context: *mut c_void, memory: *mut c_void) {
     context.callback_state().temporaries.release(memory.cast(), keeps);
 }
 
-unsafe extern "C" fn mark(context: *mut c_void, call: i64) {
+unsafe extern "C" fn mark(context: *mut c_void, call: i64, sizes: *const i64, count: usize) {
+    let now = Instant::now();
     // SAFETY: the table's context is a `Context`, which only this thread uses.
     let context = unsafe { &mut *context.cast::<Context>() };
     if let Some((ended, start)) = context.callback_state().running.take()
         && let Some(timing) = context.timing(ended)
     {
-        timing.time = timing.time.saturating_add(start.elapsed());
+        timing.add_run(start, now - start);
+        timing.sizes.clear();
+        // SAFETY: the program passes the call's own sizes.
+        timing.sizes.extend(unsafe { values(sizes, count) });
     }
     context.callback_state().running =
         usize::try_from(call).ok().map(|call| (call, Instant::now()));

@@ -78,7 +78,8 @@ impl Build {
     }
 
     /// The system to build for, such as `aarch64-unknown-linux-gnu`: x86-64 or aarch64 with ELF or
-    /// Mach-O, or x86-64 Windows. Without [`Build::cpu`], the code runs on every processor of that architecture.
+    /// Mach-O, or x86-64 Windows. Without [`Build::cpu`], the code runs on every processor of that architecture; on
+    /// x86-64 the object then has SSE2, AVX2 and AVX-512 code, and runs the best that it can.
     pub fn target(self, triple: &str) -> Self {
         Self { target: Some(triple.to_owned()), ..self }
     }
@@ -108,8 +109,9 @@ impl Build {
     /// For a `build.rs`: builds for Cargo's target, embeds params, and links the model into the crate.
     ///
     /// It also writes a safe Rust interface, which the crate takes in with
-    /// `mod net { include!(concat!(env!("OUT_DIR"), "/net.rs")); }`. Without [`Build::cpu`], the
-    /// instruction set follows the crate's own target features.
+    /// `mod net { include!(concat!(env!("OUT_DIR"), "/net.rs")); }`. Without [`Build::cpu`], the code
+    /// is as for [`Build::target`], unless the crate's own target features include AVX2 or an
+    /// extension of aarch64. It is then for those alone.
     pub fn for_cargo(&self, graph: &Graph) -> Result<BuildReport> {
         let outside = || Error::new("`Build::for_cargo` works only in a build script");
         let folder = PathBuf::from(env::var_os("OUT_DIR").ok_or_else(outside)?);
@@ -130,10 +132,11 @@ impl Build {
     fn write_files(&self, graph: &Graph, folder: &Path, for_rust: bool) -> Result<BuildReport> {
         let (name, options) = (&*self.name, self.options.for_driver()?);
         let machine = Machine::named(self.target.as_deref(), self.cpu.as_deref(), options.max_isa)?;
-        let (backend, strict, isa) = (options.backend, options.strict, machine.cpu.isa);
+        let (backend, strict) = (options.backend, options.strict);
         let graph = graph.clone().with_sizes(&self.options.dims)?;
         let request = Request { name, machine: &machine, backend, strict, embed: self.embed };
         let built = aot::build(graph.ir(), &request)?;
+        let isa = built.isas[built.isas.len() - 1];
 
         let mut further =
             Vec::from_iter(built.params.map(|params| (format!("{name}.params"), params)));
@@ -168,12 +171,12 @@ impl BuildReport {
         &self.target
     }
 
-    /// The instruction set that the object needs.
+    /// The least instruction set that the object needs.
     pub fn isa(&self) -> &str {
         self.isa
     }
 
-    /// What a user should be told, such as that the other back end would be faster.
+    /// What a user should be told, such as that the object runs only on some processors.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }

@@ -76,7 +76,11 @@ fn a_build_script_links_its_model() {
            ./main"#,
     );
     assert_eq!(said, TABLE);
-    assert!(fs::read_to_string(folder.path().join("xor.h")).unwrap().contains("with sse2"));
+    assert!(
+        fs::read_to_string(folder.path().join("xor.h"))
+            .unwrap()
+            .contains("with avx512, avx2, sse2")
+    );
 }
 
 #[test]

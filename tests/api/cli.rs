@@ -57,6 +57,7 @@ pub fn command(folder: &Path, line: &str) -> Command {
 pub fn said(folder: &Path, line: &str, status: i32) -> String {
     let Output { status: own, stdout, stderr } = command(folder, line).output().unwrap();
     let text = String::from_utf8([stdout, stderr].concat()).unwrap();
+    let text = if cfg!(windows) { text.replace('\\', "/") } else { text };
     assert_eq!(own.code(), Some(status), "{line}: {text}");
     text
 }

@@ -162,3 +162,21 @@ fn a_built_model_loads_only_with_this_systems_calling_convention() -> tensorkiln
     }
     Ok(())
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn a_graph_is_saved_over_the_file_that_it_came_from() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("model.tkg");
+    sums(600)?.save(&path)?;
+    // SAFETY: saving renames another file over it, and does not write it.
+    for (options, mark) in
+        [(LoadOptions::new(), "copied"), (unsafe { LoadOptions::new().mmap() }, "mapped")]
+    {
+        let mut graph = Graph::load_with(&path, options)?;
+        graph.set_metadata("was", mark);
+        graph.save(&path)?;
+        assert!(Graph::load(&path)?.to_bytes()? == graph.to_bytes()?);
+    }
+    Ok(())
+}

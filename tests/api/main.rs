@@ -4,6 +4,8 @@
 mod cli;
 #[cfg(feature = "cli")]
 mod cli_files;
+#[cfg(feature = "cli")]
+mod cli_profiles;
 mod env_funcs;
 mod faults;
 mod files;

@@ -10,7 +10,7 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::abi::{ALIGNMENT, PARAMS_HEADER_BYTES};
 use tensorkiln_ir::program::Blob;
-use tensorkiln_ir::{Array, DType, Graph, Origin, Result, Value, ensure};
+use tensorkiln_ir::{Array, DType, Dim, Graph, Origin, Result, Value, ensure};
 
 use crate::fused::{FusedKernel, Kind, Region, Usage};
 use crate::stage::TensorId;
@@ -36,6 +36,7 @@ pub enum Binding {
 }
 
 /// All that decides a kernel's code. Kernels with equal ones share a function.
+#[derive(Clone)]
 pub struct Blueprint {
     pub kind: Arc<dyn Kind>,
     pub tensors: Bindings,
@@ -44,6 +45,7 @@ pub struct Blueprint {
 type Bindings = PrimaryMap<TensorId, (Binding, DType)>;
 
 /// One use of a blueprint.
+#[derive(Clone)]
 pub struct BoundKernel {
     pub root: Value,
     /// `None` if all of its outputs are empty, so that nothing need run.
@@ -51,10 +53,12 @@ pub struct BoundKernel {
     pub param_start_offset: usize,
     pub inputs: Vec<Value>,
     pub outputs: Vec<Value>,
+    pub constant_bytes: Dim,
     pub faults: Vec<String>,
     pub origins: Vec<Origin>,
 }
 
+#[derive(Clone)]
 pub struct Bound<'g> {
     pub region: Region<'g, BoundKernel>,
     pub blueprints: PrimaryMap<BlueprintId, Blueprint>,
@@ -103,9 +107,20 @@ impl Binder {
         let (param_start_offset, runs) =
             (self.params.len(), outputs.iter().any(|&it| graph[it].ty.count() != 0));
         let blueprint = runs.then(|| self.blueprint(graph, &kernel, outputs.len())).transpose()?;
+        let constant_bytes =
+            kernel.with_usage(Usage::Constant).map(|it| graph[it].ty.bytes()).sum();
         let (root, origins, faults) =
             (kernel.root, kernel.origins, kernel.faults.into_iter().map(|it| it.1).collect());
-        Ok(BoundKernel { root, blueprint, param_start_offset, inputs, outputs, faults, origins })
+        Ok(BoundKernel {
+            root,
+            blueprint,
+            param_start_offset,
+            inputs,
+            outputs,
+            constant_bytes,
+            faults,
+            origins,
+        })
     }
 
     /// Writes the kernel's record. Its `outputs` come first among its arguments.

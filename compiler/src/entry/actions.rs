@@ -207,7 +207,7 @@ impl<'s, 'a> Part<'s, 'a> {
             false => self.allocate_scratch(stride),
         };
 
-        self.mark(self.shared.calls as i64);
+        self.mark(self.shared.calls as i64, call, arguments);
         self.shared.calls += 1;
         let tensors =
             call.outputs.iter().chain(&call.inputs).map(|&buffer| &program.buffers[buffer].ty);
@@ -238,7 +238,7 @@ impl<'s, 'a> Part<'s, 'a> {
                 Type::I32,
             )
         };
-        self.mark(-1);
+        self.mark(-1, call, arguments);
         if !planned {
             let cell = self.cell(self.shared.frame.scratch);
             release(&mut self.b, host, cell);
@@ -257,12 +257,15 @@ impl<'s, 'a> Part<'s, 'a> {
         }
     }
 
-    fn mark(&mut self, call: i64) {
+    fn mark(&mut self, position: i64, call: &Call, arguments: Var) {
         if self.shared.options.profile {
             let [mark, context] = [offset_of!(Host, mark), offset_of!(Host, context)]
                 .map(|at| field(&mut self.b, self.host, at));
-            let (given, call) = (self.b.compare_to(CompareOp::Ne, mark, 0), self.b.int(call));
-            self.b.when(given, |b| b.call_void(Callee::Indirect(mark), &[context, call]));
+            let (given, position) =
+                (self.b.compare_to(CompareOp::Ne, mark, 0), self.b.int(position));
+            let sizes = self.b.plus(arguments, 8 * (call.outputs.len() + call.inputs.len()) as i64);
+            let arguments = [context, position, sizes, self.b.int(call.sizes.len() as i64)];
+            self.b.when(given, |b| b.call_void(Callee::Indirect(mark), &arguments));
         }
     }
 }

@@ -107,6 +107,7 @@ impl Scheduler<'_> {
             tasks: info.tasks.clone(),
             scratch_bytes: info.scratch_bytes.clone(),
             operations: info.operations.clone(),
+            constant_bytes: kernel.constant_bytes.clone(),
             cycles: info.cycles.clone(),
             status_base: self.program.faults.len() as i32,
             faults: kernel.faults.len(),

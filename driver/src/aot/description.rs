@@ -116,7 +116,7 @@ impl Description {
         blobs: Vec<BlobEntry>,
     ) -> Self {
         let Signature { inputs, outputs, sizes, states } = &program.signature;
-        let least = variants.last().map_or(request.machine.cpu.isa, |variant| variant.isa);
+        let least = variants[variants.len() - 1].isa;
         let variants = variants.iter().filter(|variant| !variant.prefix.is_empty());
         let variants =
             variants.map(|it| VariantEntry { isa: it.isa.to_string(), prefix: it.prefix.clone() });

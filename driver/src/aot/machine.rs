@@ -6,17 +6,20 @@ use target_lexicon::{
 use tensorkiln_ir::{Cpu, Error, Isa, Result, ensure};
 use tensorkiln_runtime::host_cpu;
 
-/// A system and a processor.
+/// What an x86-64 object has code for if no processor is named, best first.
+const PORTABLE: [Isa; 5] = [Isa::Avx512Vnni, Isa::Avx512, Isa::Avx2Vnni, Isa::Avx2, Isa::Sse2];
+
+/// A system, and the processors to generate code for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
     /// x86-64 with ELF, Mach-O or COFF, or aarch64 with ELF or Mach-O.
     pub triple: Triple,
-    /// Of that architecture.
-    pub cpu: Cpu,
+    /// Of that architecture, best first. An object runs the first that the processor can.
+    pub cpus: Vec<Cpu>,
 }
 
 impl Machine {
-    /// With neither name, this machine; with only a target, that target's baseline. The processor
+    /// With neither name, this machine; with only a target, every processor of it. The processor
     /// `native` is this one. No instruction set above `max_isa` is chosen.
     pub fn named(target: Option<&str>, cpu: Option<&str>, max_isa: Option<Isa>) -> Result<Self> {
         let triple = target.map_or(Ok(Triple::host()), parse_triple)?;
@@ -37,6 +40,7 @@ impl Machine {
             "cannot build for {triple}: targets are x86_64 and aarch64 with ELF or Mach-O, and x86_64 \
              Windows, such as aarch64-unknown-linux-gnu or x86_64-pc-windows-msvc"
         );
+        let is_portable = target.is_some() && cpu.is_none() && !arm;
         let mut cpu = match (target, cpu) {
             (None, None) | (_, Some("native")) => host_cpu(max_isa)?,
             (Some(_), None) => Cpu::typical(if arm { Isa::Neon } else { Isa::Sse2 }),
@@ -45,17 +49,26 @@ impl Machine {
         for isa in max_isa.into_iter().chain([cpu.isa]) {
             ensure!(isa.is_arm() == arm, "{isa} is not an instruction set of {triple}");
         }
+        if is_portable {
+            let isas = PORTABLE
+                .into_iter()
+                .filter(|&isa| max_isa.is_none_or(|cap| isa as usize <= cap as usize));
+            return Ok(Self { triple, cpus: isas.map(Cpu::typical).collect() });
+        }
         let capped = max_isa.and_then(|cap| cap.best_up_to(|isa| cpu.isa.includes(isa)));
         if let Some(isa) = capped.filter(|&isa| isa != cpu.isa) {
             cpu = Cpu::typical(isa);
         }
-        Ok(Self { triple, cpu })
+        Ok(Self { triple, cpus: vec![cpu] })
     }
 
-    /// The best instruction set among Rust's target features, separated by commas.
+    /// The instruction set that a crate with these target features, separated by commas, is built for.
+    /// `None` for x86-64 below AVX2, which is Rust's default and so no choice of a processor.
     pub fn isa_of_features(features: &str) -> Option<Isa> {
         let has = |name: &str| features.split(',').any(|feature| feature == name);
-        Isa::ALL.into_iter().rfind(|isa| isa.features().all(|feature| has(feature.name)))
+        let best =
+            Isa::ALL.into_iter().rfind(|isa| isa.features().all(|feature| has(feature.name)));
+        best.filter(|isa| isa.is_arm() || isa.includes(Isa::Avx2))
     }
 
     /// Whether objects are Mach-O.

@@ -26,7 +26,7 @@ pub use params::ParamsFile;
 pub use request::Request;
 
 use crate::blobs::Blobs;
-use crate::lower::lower_on;
+use crate::lower::lower_for_each;
 use crate::workers::run_jobs;
 
 /// The contents of a build's files.
@@ -56,8 +56,11 @@ pub fn build(graph: &Graph, request: &Request) -> Result<Artifacts> {
     let _span = tracing::info_span!("build").entered();
     let options =
         tensorkiln_compiler::Options { strict, output_queries: true, ..Default::default() };
-    let (target, threads) = (backend.target(machine.cpu)?, pool::default_threads());
-    let programs = vec![(machine.cpu.isa, lower_on(threads, graph, &target, &options)?)];
+    let targets =
+        machine.cpus.iter().map(|&cpu| backend.target(cpu)).collect::<Result<Vec<_>>>()?;
+    let threads = pool::default_threads();
+    let programs = lower_for_each(threads, graph, &targets, &options)?;
+    let programs = machine.cpus.iter().map(|cpu| cpu.isa).zip(programs).collect();
     let (program, variants) = variants::split(programs)?;
 
     let (params, placement) = tracing::info_span!("pack_weights").in_scope(|| {

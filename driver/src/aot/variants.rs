@@ -20,6 +20,10 @@ pub(super) struct Variant {
 
 /// Takes the programs apart into what they share, as the first of them, and their code.
 pub(super) fn split(mut programs: Vec<(Isa, Program)>) -> Result<(Program, Vec<Variant>)> {
+    // VNNI adds nothing but dot products, and the set that it extends is among the others.
+    if programs.len() > 1 {
+        programs.retain(|(isa, program)| !isa.has_vnni() || has_dot_products(&program.module));
+    }
     let is_only = programs.len() == 1;
     let variants = programs.iter_mut().map(|(isa, program)| {
         // An exported name starts with a letter, so these cannot clash with one.
@@ -34,6 +38,14 @@ pub(super) fn split(mut programs: Vec<(Isa, Program)>) -> Result<(Program, Vec<V
         ensure!(is_alike, Internal, "the code for {isa} cannot share the others' params");
     }
     Ok((first, variants))
+}
+
+fn has_dot_products(module: &Module) -> bool {
+    let mut found = false;
+    for function in &module.functions {
+        function.body.walk(&mut |it| found |= matches!(it, Statement::Let(_, Inst::Dot(..))));
+    }
+    found
 }
 
 /// The name of `isa` as part of a symbol.

@@ -12,6 +12,7 @@ mod kernel_text;
 mod lifetimes;
 mod models;
 mod objects;
+mod portable;
 mod systems;
 
 use tensorkiln_compiler as compiler;

@@ -29,6 +29,10 @@ pub fn here() -> Machine {
     Machine::named(None, None, None).unwrap()
 }
 
+pub fn portable() -> Machine {
+    Machine::named(Some("x86_64-unknown-linux-gnu"), None, None).unwrap()
+}
+
 pub fn write(folder: &Path, name: &str, built: Artifacts) {
     let files = [
         ("o", Some(built.object)),
@@ -57,12 +61,14 @@ pub fn run(folder: &Path, line: &str) -> String {
 #[test]
 fn a_c_program_links_several_models_and_gives_them_a_host() {
     let mut systems = vec![(here(), "cc", "")];
+    systems.extend(cfg!(target_arch = "x86_64").then(|| (portable(), "cc", "")));
     if cross_tools() {
         let machine = |target, cpu| Machine::named(target, Some(cpu), None).unwrap();
         let arm = Some("aarch64-unknown-linux-gnu");
         systems.extend([
             (machine(None, "nehalem"), "cc", "qemu-x86_64 -cpu Nehalem"),
             (machine(None, "haswell"), "cc", "qemu-x86_64 -cpu Haswell"),
+            (portable(), "cc", "qemu-x86_64 -cpu qemu64"),
             (machine(arm, "neon"), "aarch64-linux-gnu-gcc -static", "qemu-aarch64 -cpu cortex-a53"),
             (machine(arm, "neon-dot"), "aarch64-linux-gnu-gcc -static", "qemu-aarch64"),
         ]);
@@ -117,7 +123,7 @@ fn supported_tells_processors_apart() {
         ("SandyBridge", "110000"),
         ("Haswell", "111000"),
     ];
-    let arm = [("cortex-a53", "10"), ("max", "11")];
+    let arm = [("cortex-a53", "100"), ("neoverse-n1", "110"), ("max", "111")];
     for backend in backends() {
         for (architecture, processors) in [("x86_64", &x86[..]), ("aarch64", &arm)] {
             let (folder, mut calls, mut objects) =

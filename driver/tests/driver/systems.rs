@@ -58,9 +58,8 @@ fn windows_objects_link_and_run() {
         assert!(file.section_by_name(".pdata").unwrap().size() > 0);
     }
     if has_wine() {
-        ["sse2", "native"]
-            .iter()
-            .for_each(|cpu| link_and_run(&machine(WINDOWS, cpu), MINGW, "wine"));
+        link_and_run(&machine(WINDOWS, "sse2"), MINGW, "wine");
+        link_and_run(&Machine::named(Some(WINDOWS), None, None).unwrap(), MINGW, "wine");
     }
 }
 

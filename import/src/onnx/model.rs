@@ -1,5 +1,6 @@
 //! A decoded model file: what can be learned from it before any node is converted.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -61,6 +62,18 @@ impl Model {
     /// The files of external data that the model is known to use: all, once it has been imported.
     pub fn external_paths(&self) -> Vec<PathBuf> {
         self.external.paths()
+    }
+
+    /// How many nodes of each operator its graph has, those of branches and loops included.
+    pub fn operator_counts(&self) -> BTreeMap<String, usize> {
+        let (mut counts, mut pending) = (BTreeMap::new(), vec![&self.graph]);
+        while let Some(graph) = pending.pop() {
+            for node in &graph.nodes {
+                pending.extend(super::order::subgraphs(node));
+                *counts.entry(super::node::operator_name(node)).or_default() += 1;
+            }
+        }
+        counts
     }
 
     /// Gives the contents of the external file that the model calls `location`.

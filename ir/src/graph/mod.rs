@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 pub use interpret::{HostFn, apply, evaluate, interpret, interpret_with};
 pub use op::{Binary, Compare, Conv, Extension, HostCall, Op, Reduction, Resolve, Unary, Window};
+pub use print::dot_label;
 
 use crate::{Array, DType, Dim, Result, Symbol};
 

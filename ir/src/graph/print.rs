@@ -169,7 +169,7 @@ fn one_line(text: &str) -> String {
 }
 
 /// A quoted label in which Graphviz finds no escape sequence and no entity.
-fn dot_label(lines: &[&str]) -> String {
+pub fn dot_label(lines: &[&str]) -> String {
     let escape = |line: &&str| {
         one_line(line).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;")
     };

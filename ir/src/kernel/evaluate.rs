@@ -60,8 +60,8 @@ pub(super) fn binary(op: BinaryOp, lane: Lane, a: u64, b: u64) -> u64 {
 pub(super) fn fma(lane: Lane, operands: [u64; 3]) -> u64 {
     let [a, b, c] = operands.map(|bits| float(lane, bits));
     match lane {
-        Lane::F32 => (a as f32).mul_add(b as f32, c as f32).to_bits().into(),
-        _ => a.mul_add(b, c).to_bits(),
+        Lane::F32 => libm::fmaf(a as f32, b as f32, c as f32).to_bits().into(),
+        _ => libm::fma(a, b, c).to_bits(),
     }
 }
 

@@ -58,6 +58,8 @@ pub struct Call {
     pub scratch_bytes: Dim,
     /// Its floating-point or integer operations.
     pub operations: Dim,
+    /// The constants that it reads, such as packed weights.
+    pub constant_bytes: Dim,
     /// An estimate of its time on one core, which decides whether threads are worth waking.
     pub cycles: Dim,
     /// The program's status for the kernel's fault `k` is this plus `k`.

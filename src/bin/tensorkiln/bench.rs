@@ -6,21 +6,20 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use serde_json::json;
 use tensorkiln::{CompiledFunction, OutputBuffer, Result, Tensor, TensorView, internal};
-use tensorkiln_ir::{Symbol, ensure};
-use tensorkiln_runtime::{Buffer, Timing};
+use tensorkiln_ir::ensure;
+use tensorkiln_runtime::Buffer;
 
 use crate::decoder::is_decoder;
 use crate::flags::Flags;
+use crate::input_files::Given;
 use crate::inputs::InputFlags;
 use crate::model::{self, Model};
+use crate::profile::{self, MIN_SAMPLES, middle, print_rows, print_totals, totals};
 use crate::terminal::{print_line, with_progress};
 use crate::throughput::Throughput;
 
 /// Calls are timed in batches of at least this long, so that reading the clock does not count.
 const BATCH: Duration = Duration::from_micros(50);
-const MIN_SAMPLES: usize = 3;
-/// How many of a kernel's source nodes the profile's table names.
-const SHOWN_ORIGINS: usize = 4;
 
 /// Time a model: its first result, its compilation and its calls
 #[derive(Args)]
@@ -34,9 +33,12 @@ pub struct Bench {
     /// How long to keep calling it
     #[arg(long, value_name = "S", default_value = "1", value_parser = seconds)]
     seconds: Duration,
-    /// Also give each kernel's time, its GFLOP/s and its source nodes
+    /// Also show where the time goes: by kernel call, by kernel and by operator
     #[arg(long)]
     profile: bool,
+    /// Write the timeline of one call to this file, for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -47,23 +49,6 @@ fn seconds(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "expected a number of seconds".to_owned())
 }
 
-/// One kernel call's share of a model's call.
-pub struct Row {
-    pub function: String,
-    pub micros: f64,
-    /// The pieces that threads can share.
-    pub tasks: u64,
-    pub gflops: Option<f64>,
-    pub origins: Vec<String>,
-}
-
-impl Row {
-    pub fn to_json(&self) -> serde_json::Value {
-        let Self { function, micros, tasks, gflops, origins } = self;
-        json!({ "function": function, "us": micros, "tasks": tasks, "gflops": gflops, "origins": origins })
-    }
-}
-
 impl Bench {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
         if self.throughput.is_asked() || is_decoder(&self.model) {
@@ -71,6 +56,7 @@ impl Bench {
                 self.inputs.is_empty(),
                 "--inputs and --input do not apply to a language model"
             );
+            ensure!(self.trace.is_none(), "--trace does not apply to a language model");
             return self.throughput.execute(
                 &self.model,
                 flags,
@@ -83,7 +69,7 @@ impl Bench {
         let mut model = Model::open(&self.model, flags)?;
         let opening = start.elapsed();
         // A program has its inputs in memory, so reading them is not timed.
-        let given = self.inputs.read(&model, flags)?.tensors;
+        let Given { tensors: given, files } = self.inputs.read(&model, flags)?;
         let copies = given.iter().map(|(_, tensor)| Ok(Buffer::copy_of(tensor.view()?.bytes())?));
         let copies: Vec<Buffer> = copies.collect::<Result<_>>()?;
 
@@ -108,12 +94,17 @@ impl Bench {
             internal::executable(&function)?.metadata().calls().len(),
             function.arena_bytes(&arguments)?,
         );
-        let rows = match self.profile {
-            true => {
-                self.profile(&model::compile(graph, internal::profiled(flags.options()))?, &views)?
-            }
+        let rows = match self.profile || self.trace.is_some() {
+            true => profile::measure(&graph, flags, &views, self.seconds)?.rows,
             false => Vec::new(),
         };
+        if let Some(path) = &self.trace {
+            profile::write_trace(&rows, path, &[model.files(), files].concat())?;
+        }
+        let totals = [
+            ("kernel", totals(&rows, |row| &row.function)),
+            ("operator", totals(&rows, |row| &row.operator)),
+        ];
         let [first_result_ms, compile_ms] =
             [first_result, compiling].map(|time| time.as_secs_f64() * 1e3);
         if self.json {
@@ -122,11 +113,17 @@ impl Bench {
                 "kernels": kernels, "arena_bytes": arena_bytes,
             });
             if self.profile {
-                report["profile"] = rows.iter().map(Row::to_json).collect();
+                report["profile"] = json!(rows);
+                totals
+                    .iter()
+                    .for_each(|(kind, totals)| report[format!("by_{kind}")] = json!(totals));
             }
             return print_line(report);
         }
-        print_rows(&rows)?;
+        if self.profile {
+            print_rows(&rows)?;
+            totals.iter().try_for_each(|(kind, totals)| print_totals(kind, totals))?;
+        }
         print_line(format_args!(
             "first result  {first_result_ms:.2} ms\ncompiling     {compile_ms:.2} ms\n\
              median call   {median:.3} us\nkernels       {kernels}\narena         {arena_bytes} bytes"
@@ -154,62 +151,6 @@ impl Bench {
             .collect();
         median(self.seconds, || function.call_into(inputs, &mut outputs))
     }
-
-    fn profile(&self, function: &CompiledFunction, inputs: &[TensorView]) -> Result<Vec<Row>> {
-        let program = internal::executable(function)?.metadata();
-        let (calls, start) = (program.calls(), Instant::now());
-        let mut samples = vec![Vec::new(); calls.len()];
-        for round in 0.. {
-            let mut times = vec![Timing::default(); calls.len()];
-            internal::call_timed(function, inputs, &mut times)?;
-            samples.iter_mut().zip(times).for_each(|(all, time)| all.push(time));
-            if round >= MIN_SAMPLES && start.elapsed() >= self.seconds {
-                break;
-            }
-        }
-        let declared = program.signature.inputs.iter().flat_map(|(_, ty)| &ty.shape);
-        let sizes: Vec<_> = declared.zip(inputs.iter().flat_map(|input| input.shape())).collect();
-        let value = |symbol: &Symbol| {
-            Some(*sizes.iter().find(|(size, _)| size.as_symbol() == Some(symbol))?.1 as i64)
-        };
-        let rows = calls.iter().zip(samples).map(|(call, samples)| {
-            let micros = middle(samples.iter().map(|it| it.time.as_secs_f64() * 1e6).collect());
-            let operations = call.operations.eval(&value).filter(|_| micros > 0.0);
-            Row {
-                function: call.func_name.clone(),
-                micros,
-                tasks: samples.iter().map(|it| it.tasks).fold(1, u64::max),
-                gflops: operations.map(|operations| operations as f64 / micros / 1e3),
-                origins: call.origins.iter().map(|origin| origin.to_string()).collect(),
-            }
-        });
-        Ok(rows.collect())
-    }
-}
-
-pub fn print_rows(rows: &[Row]) -> Result<()> {
-    let total: f64 = rows.iter().map(|row| row.micros).sum();
-    let width = rows.iter().map(|row| row.function.len()).max().unwrap_or(0).max("kernel".len());
-    if !rows.is_empty() {
-        print_line(format_args!(
-            "{:>10} {:>6} {:>8}  {:width$}  nodes",
-            "us", "%", "GFLOP/s", "kernel"
-        ))?;
-    }
-    rows.iter().try_for_each(|Row { function, micros, gflops, origins, .. }| {
-        let mut nodes = origins[..origins.len().min(SHOWN_ORIGINS)].join(", ");
-        if origins.len() > SHOWN_ORIGINS {
-            nodes += &format!(" and {} more", origins.len() - SHOWN_ORIGINS);
-        }
-        let (share, rate) =
-            (100.0 * micros / total, gflops.map_or("-".to_owned(), |rate| format!("{rate:.1}")));
-        print_line(format_args!("{micros:10.2} {share:6.1} {rate:>8}  {function:width$}  {nodes}"))
-    })
-}
-
-pub fn middle(mut samples: Vec<f64>) -> f64 {
-    let middle = samples.len() / 2;
-    *samples.select_nth_unstable_by(middle, f64::total_cmp).1
 }
 
 fn median(duration: Duration, mut call: impl FnMut() -> Result<()>) -> Result<f64> {

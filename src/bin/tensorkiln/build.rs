@@ -26,7 +26,7 @@ pub struct Build {
     /// The system to build for, such as aarch64-unknown-linux-gnu [default: this one]
     #[arg(long, value_name = "TRIPLE")]
     target: Option<String>,
-    /// Such as haswell, znver4 or neoverse-n1 [default: this one, or with --target its baseline]
+    /// Such as haswell, znver4 or neoverse-n1 [default: this one, or with --target all of its processors]
     #[arg(long)]
     cpu: Option<String>,
     /// Put params inside the object

@@ -1,20 +1,26 @@
 //! `tensorkiln inspect`.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
-use tensorkiln::{Graph, Result, internal};
+use tensorkiln::{Graph, Result, Tensor, internal};
 use tensorkiln_driver::{self as driver, Listing};
-use tensorkiln_ir::{self as ir, Op, bail};
+use tensorkiln_ir::{self as ir, Op, bail, ensure};
 
-use crate::decoder;
 use crate::flags::Flags;
-use crate::inputs::Named;
-use crate::model::Model;
+use crate::inputs::{InputFlags, Named};
+use crate::model::{self, Model};
+use crate::profile::{self, Profile};
 use crate::terminal::{print, with_progress};
+use crate::{decoder, dot};
+
+/// How long `--profile` calls the model.
+const PROFILED: Duration = Duration::from_millis(300);
 
 /// Show a model, or a stage of compiling it
 #[derive(Args)]
@@ -27,11 +33,16 @@ pub struct Inspect {
     /// For a language model, what its nodes are lowered for
     #[arg(long, value_parser = PossibleValuesParser::new(["prefill", "decode", "backward"]))]
     mode: Option<String>,
+    #[command(flatten)]
+    inputs: InputFlags,
+    /// With --emit dot: run the model, and shade each kernel by its time
+    #[arg(long)]
+    profile: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Emit {
-    /// Inputs, outputs, state, metadata, and counts of operations and weights
+    /// Inputs, outputs, state, metadata, and counts of operators and weights
     Summary,
     /// A language model's node list, as JSON
     Nodes,
@@ -53,8 +64,10 @@ pub enum Emit {
     Llvm,
     /// The back end's machine instructions
     Asm,
-    /// The graph, for Graphviz
+    /// The fused kernels and the tensors between them, for Graphviz
     Dot,
+    /// The graph of primitives, for Graphviz
+    GraphDot,
 }
 
 impl Inspect {
@@ -62,20 +75,30 @@ impl Inspect {
         if let Some(summary) = crate::build::describe_params(&self.model, flags) {
             return print(summary?);
         }
+        ensure!(!self.profile || self.emit == Emit::Dot, "--profile goes with --emit dot");
         if self.mode.is_some() || decoder::is_decoder(&self.model) {
+            ensure!(
+                self.inputs.is_empty() && !self.profile,
+                "--inputs, --input and --profile do not apply to a language model"
+            );
             let mode = self.mode.as_deref().map(str::parse).transpose()?;
             return print(decoder::describe(&self.model, self.emit, mode, flags)?);
         }
-        let graph = Model::open(&self.model, flags)?.load(flags, &Named::new(), false)?.graph;
-        print(with_progress("compiling", || describe(&graph, self.emit, flags))?)
-    }
-}
-
-pub fn describe(graph: &Graph, emit: Emit, flags: &Flags) -> Result<String> {
-    match emit {
-        Emit::Summary => Ok(summary(graph)),
-        Emit::Graph => Ok(graph.to_string()),
-        _ => stage(internal::ir_graph(graph), emit, flags),
+        let mut model = Model::open(&self.model, flags)?;
+        let has_inputs = self.profile || !self.inputs.is_empty();
+        let given =
+            if has_inputs { self.inputs.read(&model, flags)?.tensors } else { Named::new() };
+        let graph = model.load(flags, &given, has_inputs && !flags.dynamic)?.graph;
+        print(with_progress("compiling", || match self.emit {
+            Emit::Summary => Ok(summary(&graph, model.operator_counts())),
+            Emit::Dot if self.profile => {
+                let arguments = model::arguments(graph.inputs(), &given)?;
+                let views = arguments.iter().map(Tensor::view).collect::<Result<Vec<_>>>()?;
+                let Profile { function, rows } = profile::measure(&graph, flags, &views, PROFILED)?;
+                Ok(dot::draw(internal::executable(&function)?.metadata(), &rows))
+            }
+            emit => stage(internal::ir_graph(&graph), emit, flags),
+        })?)
     }
 }
 
@@ -85,7 +108,8 @@ pub fn stage(nodes: &ir::Graph, emit: Emit, flags: &Flags) -> Result<String> {
     let listing = match emit {
         Emit::Nodes => bail!("only a language model has a node list"),
         Emit::Summary | Emit::Graph => return Ok(nodes.to_string()),
-        Emit::Dot => return Ok(nodes.to_dot()),
+        Emit::GraphDot => return Ok(nodes.to_dot()),
+        Emit::Dot => return Ok(dot::draw(&driver::lower(nodes, &options)?.into(), &[])),
         Emit::Optimized => Listing::After("optimize"),
         Emit::Fused => Listing::After("fuse"),
         Emit::Bound => Listing::After("bind"),
@@ -98,7 +122,8 @@ pub fn stage(nodes: &ir::Graph, emit: Emit, flags: &Flags) -> Result<String> {
     Ok(driver::listing(nodes, &options, listing)?)
 }
 
-fn summary(graph: &Graph) -> String {
+/// `operators` are those of the model's file, if it has others than the primitives.
+fn summary(graph: &Graph, operators: Option<BTreeMap<String, usize>>) -> String {
     let (mut counts, mut weights) = (BTreeMap::<String, usize>::new(), HashSet::new());
     let mut pending = vec![internal::ir_graph(graph)];
     while let Some(graph) = pending.pop() {
@@ -115,6 +140,8 @@ fn summary(graph: &Graph) -> String {
             }
         }
     }
+    let mut counts = Vec::from_iter(operators.unwrap_or(counts));
+    counts.sort_by_key(|&(_, count)| Reverse(count));
     let state = graph
         .states()
         .filter_map(|(name, value)| Some(format!("{}: {}", name.escape_debug(), value.ty().ok()?)));
@@ -125,7 +152,13 @@ fn summary(graph: &Graph) -> String {
         ("outputs", graph.outputs().iter().map(ToString::to_string).collect()),
         ("state", state.collect()),
         ("metadata", metadata.collect()),
-        ("operations", counts.iter().map(|(name, count)| format!("{name}: {count}")).collect()),
+        (
+            "operators",
+            counts
+                .iter()
+                .map(|(name, count)| format!("{}: {count}", name.escape_debug()))
+                .collect(),
+        ),
         (
             "constants",
             vec![format!("{} bytes", weights.iter().map(|(_, bytes)| bytes).sum::<usize>())],

@@ -1,6 +1,6 @@
 //! Loading a model as the flags and the inputs say.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -64,6 +64,11 @@ impl Model {
     /// The files that the model and its constants were read from.
     pub fn files(&self) -> Vec<PathBuf> {
         [self.paths.clone(), self.file.external_paths()].concat()
+    }
+
+    /// How many nodes of each operator an ONNX file has.
+    pub fn operator_counts(&self) -> Option<BTreeMap<String, usize>> {
+        if let ModelFile::Onnx(model) = &self.file { Some(model.operator_counts()) } else { None }
     }
 
     /// What `given` and the flags ask for.

@@ -9,9 +9,9 @@ use serde_json::json;
 use tensorkiln::language::{LanguageModel, LanguageOptions};
 use tensorkiln::{Result, internal};
 
-use crate::bench::{Row, middle, print_rows};
 use crate::decoder;
 use crate::flags::Flags;
+use crate::profile::{Row, middle, print_rows};
 use crate::terminal::{print_line, with_progress};
 
 const PREFILL: usize = 256;
@@ -87,7 +87,7 @@ impl Throughput {
                 run(&mut model, decodes, &mut LanguageModel::feed)?;
                 run(&mut model, decodes, &mut |model, tokens| add_times(model, tokens, &mut rows))?;
                 if json {
-                    report["profile"][name] = rows.iter().map(Row::to_json).collect();
+                    report["profile"][name] = json!(rows);
                 } else {
                     print_line(format_args!("{name}, over all its tokens and layers"))?;
                     print_rows(&rows)?;
@@ -126,8 +126,9 @@ fn add_times(model: &mut LanguageModel, tokens: &[u32], rows: &mut Vec<Row>) -> 
                     function: call.func_name.clone(),
                     micros,
                     tasks,
-                    gflops: None,
+
                     origins,
+                    ..Row::default()
                 });
             }
         }

@@ -109,7 +109,7 @@ impl Routine for TileCall {
 
     fn emit(&self, e: &mut Emitter, mut all: TileArguments, heights: u32) {
         all.a_step = if self.dense { e.b.int(4) } else { all.a_step };
-        let (tile, zero, lanes) = (self.tile, e.b.int(0), e.target.lanes);
+        let (tile, zero, lanes) = (self.tile.on(e.target.cpu.isa), e.b.int(0), e.target.lanes);
         let panel = |e: &mut Emitter, index: Var| {
             let distance = e.b.mul(index, all.panel_stride);
             let (b, c) = (e.b.add(all.b, distance), e.b.step(all.c, index, 4 * tile.width as i64));

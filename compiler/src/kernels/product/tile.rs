@@ -7,7 +7,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use tensorkiln_ir::kernel::{Dot, Var};
-use tensorkiln_ir::{DType, Dim};
+use tensorkiln_ir::{DType, Dim, Isa};
 
 use crate::emit::{Lanes, Read};
 use crate::layout::Layout;
@@ -87,6 +87,16 @@ impl Tile {
         Self {
             factors,
             width: (1..=layout.panel_vectors).min_by_key(cost).unwrap_or(1) * layout.lanes,
+        }
+    }
+
+    /// The tile that `isa` runs soonest on the same panels, with the same results.
+    pub fn on(self, isa: Isa) -> Self {
+        match self.factors {
+            Factors::Integer(Dot::U8I8Halves) if isa.has_vnni() => {
+                Self { factors: Factors::Integer(Dot::U8I8), ..self }
+            }
+            _ => self,
         }
     }
 
