@@ -1,4 +1,4 @@
-//! Conversions between types. Those of 64-bit integers go lane by lane before AVX-512.
+//! Conversions between types. Those of unsigned 64-bit integers go lane by lane before AVX-512.
 
 use tensorkiln_ir::kernel::{self, BinaryOp, CompareOp, Conversion, Lane, Memory, Type, Var};
 
@@ -26,7 +26,7 @@ impl Selector<'_> {
             _ if ty.lanes == 1 => self.each([a], |s, [a]| s.convert_scalar(signed, from, to, a)),
             (_, Lane::I64, Lane::I32) => self.low_words(&self.parts(a), self.ty(a)),
             (_, Lane::I64, _) | (_, Lane::F32 | Lane::F64, Lane::I64)
-                if !self.machine.has_avx512() =>
+                if !signed && !self.machine.has_avx512() =>
             {
                 self.convert_each_lane(signed, a, ty)
             }
@@ -96,6 +96,10 @@ impl Selector<'_> {
         let (width, native) =
             (width_of(from).max(width_of(to)), signed || self.machine.has_avx512());
         let forms = match (from.lane, to.lane) {
+            (Lane::I64, _) if !self.machine.has_avx512() => return self.float_of_long(to, a),
+            (Lane::F32 | Lane::F64, Lane::I64) if !self.machine.has_avx512() => {
+                return self.long_of_float(from, a);
+            }
             (Lane::F32, Lane::F64) => [Vcvtps2pd; 2],
             (Lane::F64, Lane::F32) => [Vcvtpd2ps; 2],
             (Lane::F32 | Lane::F64, _) => return self.saturate(signed, from, to, a),
@@ -114,6 +118,72 @@ impl Selector<'_> {
             _ => [Vcvtuqq2pd, Vcvtqq2pd],
         };
         self.op(forms[usize::from(signed)], width, &[a])
+    }
+
+    /// Signed 64-bit integers as floats, on AVX2. Each half goes into the fraction of a float that is
+    /// large enough to hold it, and their sum rounds once.
+    fn float_of_long(&mut self, to: Type, mut a: Reg) -> Reg {
+        use BinaryOp::{Add, And, Or, Sub, Xor};
+        let (long, double, width) =
+            (Lane::I64.by(to.lanes), Lane::F64.by(to.lanes), 8 * to.lanes as u8);
+        if to.lane == Lane::F32 {
+            // So that the `f64` is exact, one bit stands for all the last ones of a number too long for it.
+            let [last, middle, top] =
+                [0x7ff, 1 << 53, 1 << 54].map(|bits| self.repeated(long, bits));
+            let (dropped, raised) =
+                (self.binary(And, long, a, last), self.binary(Add, long, a, middle));
+            let sticky = self.binary(Add, long, dropped, last);
+            let marked = self.binary(Or, long, a, sticky);
+            let short = self.op(Vandnps, width, &[last, marked]);
+            let fits = self.compare(CompareOp::LtUnsigned, long, raised, top);
+            a = self.blend(long, fits, a, short);
+        }
+        let (low_unit, high_unit) = (2_f64.powi(52), 2_f64.powi(84) + 2_f64.powi(63));
+        let [low, high, both] =
+            [low_unit, high_unit, high_unit + low_unit].map(|it| self.number(double, it));
+        let (low, upper) = (
+            self.op_with(Vblendps, width, &[a, low], 0xaa),
+            self.op_with(VpsrlqImm, width, &[a], 32),
+        );
+        let high = self.binary(Xor, long, upper, high);
+        let high = self.binary(Sub, double, high, both);
+        let sum = self.binary(Add, double, high, low);
+        if to.lane == Lane::F32 { self.op(Vcvtpd2ps, width, &[sum]) } else { sum }
+    }
+
+    /// Floats as signed 64-bit integers, on AVX2. Adding a large float to each half of the whole
+    /// part leaves that half in the low bits.
+    fn long_of_float(&mut self, from: Type, mut a: Reg) -> Reg {
+        use BinaryOp::{Add, And, Max, Min, Mul, Xor};
+        let (double, width) = (Lane::F64.by(from.lanes), 8 * from.lanes as u8);
+        if from.lane == Lane::F32 {
+            a = self.op(Vcvtps2pd, width, &[a]);
+        }
+        let [least, limit, down, up, rounder] = [
+            -(2_f64.powi(63)),
+            2_f64.powi(63),
+            0.5_f64.powi(32),
+            -(2_f64.powi(32)),
+            1.5 * 2_f64.powi(52),
+        ]
+        .map(|value| self.number(double, value));
+        let (is_number, above) = (
+            self.compare(CompareOp::Eq, double, a, a),
+            self.compare(CompareOp::Le, double, limit, a),
+        );
+        let held = [(And, is_number), (Max, least), (Min, limit)]
+            .into_iter()
+            .fold(a, |a, (op, other)| self.binary(op, double, a, other));
+        // The immediate asks to round towards 0.
+        let whole = self.op_with(Vroundpd, width, &[held], 11);
+        let scaled = self.binary(Mul, double, whole, down);
+        let high = self.unary(kernel::UnaryOp::Floor, double, scaled);
+        let low = self.fma(double, high, up, whole);
+        let [high, low] = [high, low].map(|half| self.binary(Add, double, half, rounder));
+        let high = self.op_with(VpsllqImm, width, &[high], 32);
+        let joined = self.op_with(Vblendps, width, &[low, high], 0xaa);
+        // The limit has wrapped to the least integer, whose complement is the greatest.
+        self.binary(Xor, double, joined, above)
     }
 
     /// Floats to integers. For what is out of range, the signed instructions give the least integer
