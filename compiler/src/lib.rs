@@ -84,6 +84,7 @@ pub fn optimize(graph: &Graph, layout: &Layout, strict: bool, hooks: Hooks) -> R
     };
     graph = pass!(hooks, "choose_layouts", choose_layouts(&graph, layout, strict)?);
     graph = pass!(hooks, "pack_weights", pack_weights(&graph, layout)?);
+    let graph = pass!(hooks, "prepare_ordered", prepare_ordered(&graph)?);
     let graph = pass!(hooks, "split_long_nodes", split_long_nodes(&graph)?);
     Ok(pass!(hooks, "isolate", isolate(&graph)?))
 }

@@ -204,6 +204,10 @@ impl Builder {
     pub fn modulo(&mut self, a: impl Into<Operand>, b: impl Into<Operand>) -> Result<Value> {
         let [a, b] = self.pair(a.into(), b.into())?;
         let rest = self.rem(a, b)?;
+        if self.as_uniform(b).is_some_and(|divisor| divisor.to_f64() > 0.0) {
+            let (wraps, wrapped) = (self.lt(rest, 0.0)?, self.add(rest, b)?);
+            return self.select(wraps, wrapped, rest);
+        }
         let (rest_negative, divisor_negative) = (self.lt(rest, 0.0)?, self.lt(b, 0.0)?);
         let (opposed, inexact) = (self.ne(rest_negative, divisor_negative)?, self.ne(rest, 0.0)?);
         let (wraps, wrapped) = (self.and(opposed, inexact)?, self.add(rest, b)?);

@@ -113,7 +113,7 @@ impl Builder {
         for (axis, size) in shape.iter().enumerate() {
             let stride = self.size_value(&Dim::product(&shape[axis + 1..]), DType::I64)?;
             let (size, steps) = (self.size_value(size, DType::I64)?, self.div(positions, stride)?);
-            rows.push(self.rem(steps, size)?);
+            rows.push(if axis == 0 { steps } else { self.rem(steps, size)? });
         }
         self.stack(&rows, 0)
     }

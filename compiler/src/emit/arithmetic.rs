@@ -1,31 +1,30 @@
 //! The elementwise primitives as kernel IR, with every corner case spelled out.
 
-use tensorkiln_ir::graph::{Binary, Compare, Reduction, Unary};
+use tensorkiln_ir::graph::{Binary, Compare, Unary};
 use tensorkiln_ir::kernel::{
-    Access, BinaryOp, Builder, Callee, CompareOp, Conversion, Inst, Lane, Type, UnaryOp, Var,
+    Access, BinaryOp, Callee, CompareOp, Conversion, Inst, Lane, UnaryOp, Var,
 };
 use tensorkiln_ir::{DType, Isa, Op};
 
 use super::convert::{bitcast, cast, wrap};
-use super::math::Math;
-use super::{ControlFlow, Emitter};
+use super::math::{self, Math};
+use super::{ControlFlow, Emitter, Lanes};
 
-/// The vector form of `op` on `dtype`, if it is a math function that has one.
-pub fn math(op: &Op, dtype: DType) -> Option<Math> {
+/// Whether `op` on `dtype` is a math function that has a vector form.
+pub fn is_math(op: &Op, dtype: DType) -> bool {
     match op {
-        Op::Unary(function) if dtype == DType::F32 => Math::of(*function),
-        _ => None,
+        Op::Unary(function) => Math::of(*function).is_some(),
+        Op::Binary(Binary::Div | Binary::Rem) if dtype.is_integer() => dtype.size() <= 4,
+        Op::Binary(Binary::Pow | Binary::Rem) => dtype != DType::F64,
+        _ => false,
     }
 }
 
 /// Whether `op` on `dtype` is done for one lane at a time.
 pub fn is_scalar_only(op: &Op, dtype: DType) -> bool {
-    use Unary::{Abs, Ceil, Floor, Neg, Not, Round, Sqrt};
     match op {
-        Op::Unary(Neg | Abs | Not | Sqrt | Floor | Ceil | Round) => false,
-        Op::Unary(_) => math(op, dtype).is_none(),
-        Op::Binary(Binary::Div) => dtype.is_integer(),
-        Op::Binary(function) => matches!(function, Binary::Rem | Binary::Pow),
+        Op::Binary(Binary::Div) => dtype.is_integer() && dtype.size() == 8,
+        Op::Binary(Binary::Rem | Binary::Pow) => dtype.size() == 8,
         _ => false,
     }
 }
@@ -53,7 +52,7 @@ impl<Frame> Emitter<Frame> {
         }
     }
 
-    fn each_lane<const N: usize>(
+    pub(super) fn each_lane<const N: usize>(
         &mut self,
         operands: [Var; N],
         function: impl Fn(&mut Self, [Var; N]) -> Var,
@@ -76,37 +75,41 @@ impl<Frame> Emitter<Frame> {
         })
     }
 
-    /// `near`, but with libm's result in each lane where the magnitude of `x` is above `limit`.
-    fn libm_beyond(&mut self, limit: f32, name: &str, x: Var, near: Var) -> Var {
-        let ty = self.b.ty(x);
-        let is_beyond = |e: &mut Self, x: Var| {
-            let bits = e.b.convert(Conversion::Bits, x, Lane::I32);
-            let magnitudes = e.b.immediate(BinaryOp::And, bits, i32::MAX.into());
-            let largest = e.reduce_words(Reduction::Max, magnitudes);
-            let limit = e.b.constant(Type::I32, limit.to_bits().into());
-            e.b.compare(CompareOp::Lt, limit, largest)
-        };
-        let any = is_beyond(self, x);
-        self.branch(any, |e, any| {
-            if !any {
-                return near;
-            }
-            let [arguments, results] = [x, near].map(|vector| {
-                let slot = e.b.slot(4 * ty.lanes);
-                e.b.store(Access::at(slot, 0), vector);
-                slot
-            });
-            e.repeat(ty.lanes, |e, lane| {
-                let [from, to] =
-                    [arguments, results].map(|slot| Access::at(e.at(slot, &lane * 4), 0));
-                let x = e.b.load(Lane::F32.by(1), from);
-                let beyond = is_beyond(e, x);
-                e.when(beyond, |e| {
-                    let exact = e.libm(name, [x]);
-                    e.b.store(to, exact);
+    /// `near` where the magnitude of `size` is at most `limit`, and in any other lane libm's result.
+    fn libm_beyond<const N: usize>(
+        &mut self,
+        (size, limit): (Var, f64),
+        (name, operands): (&str, [Var; N]),
+        near: Var,
+    ) -> Var {
+        let (ty, measure) = (self.b.ty(near), self.b.ty(size));
+        let magnitude = self.b.immediate(BinaryOp::And, size, !(1 << (measure.lane.bits() - 1)));
+        let limit = self.b.number(measure, limit);
+        let within = self.b.compare(CompareOp::Le, magnitude, limit);
+        let beyond = self.b.not(within);
+        let any = self.b.any(beyond);
+        self.branch(any, |e, any| match (any, ty.lanes) {
+            (false, _) => near,
+            (true, 1) => e.libm(name, operands),
+            (true, _) => {
+                let bytes = i64::from(ty.lane.bits() / 8);
+                let mut spilled = |vector| {
+                    let slot = e.b.slot(bytes as usize * ty.lanes);
+                    e.b.store(Access::at(slot, 0), vector);
+                    slot
+                };
+                let (results, arguments) = (spilled(near), operands.map(spilled));
+                let lanes = e.b.mask_bits(beyond);
+                e.each_bit(lanes, (), |e, lane, ()| {
+                    let scalars = arguments.map(|slot| {
+                        let from = Access::at(e.b.step(slot, lane, bytes), 0);
+                        e.b.load(ty.lane.by(1), from)
+                    });
+                    let (exact, to) = (e.libm(name, scalars), e.b.step(results, lane, bytes));
+                    e.b.store(Access::at(to, 0), exact);
                 });
-            });
-            e.b.load(ty, Access::at(results, 0))
+                e.b.load(ty, Access::at(results, 0))
+            }
         })
     }
 
@@ -114,11 +117,11 @@ impl<Frame> Emitter<Frame> {
         let ty = self.b.ty(x);
         let (sign, zero) = (1 << (ty.lane.bits() - 1), self.b.constant(ty, 0));
         let name = || format!("{function:?}").to_lowercase();
-        let usable = |math: &Math| math.limit().is_none() || self.target.cpu.isa.has_fma();
-        if let Some(math) = math(&Op::Unary(function), dtype).filter(usable) {
-            let lanes = self.lanes(ty.lanes);
-            let near = lanes.cast(math.apply(&lanes, x), Lane::F32);
-            return math.limit().map_or(near, |limit| self.libm_beyond(limit, &name(), x, near));
+        let usable = |math: &Math| math.limit(ty.lane).is_none() || self.target.cpu.isa.has_fma();
+        if let Some(math) = Math::of(function).filter(usable) {
+            let near = math.apply(&Lanes::of(&mut self.b, &self.target, ty), x);
+            let Some(limit) = math.limit(ty.lane) else { return near };
+            return self.libm_beyond((x, limit), (&name(), [x]), near);
         }
         let rounding = |e: &mut Self, op, name| match e.target.cpu.isa {
             Isa::Sse2 => e.libm(name, [x]),
@@ -138,14 +141,6 @@ impl<Frame> Emitter<Frame> {
             Unary::Floor => rounding(self, UnaryOp::Floor, "floor"),
             Unary::Ceil => rounding(self, UnaryOp::Ceil, "ceil"),
             Unary::Round => rounding(self, UnaryOp::Nearest, "rint"),
-            Unary::Sigmoid => {
-                let negative = self.b.immediate(BinaryOp::Or, x, sign);
-                let (small, one) = (self.libm("exp", [negative]), self.b.number(ty, 1.0));
-                let below = self.b.compare(CompareOp::Lt, x, zero);
-                let (numerator, denominator) =
-                    (self.b.select(below, small, one), self.b.add(one, small));
-                self.b.div(numerator, denominator)
-            }
             _ => self.libm(&name(), [x]),
         };
         wrap(&mut self.b, result, dtype)
@@ -161,9 +156,9 @@ impl<Frame> Emitter<Frame> {
             Binary::Max if dtype == DType::Bool => return self.b.or(x, y),
             Binary::Min | Binary::Max => return self.extreme(function == Binary::Min, dtype, x, y),
             Binary::Pow => return self.power(x, y),
-            Binary::Rem if dtype.is_float() => return self.libm("fmod", [x, y]),
+            Binary::Rem if dtype.is_float() => return self.float_remainder(x, y),
             Binary::Div | Binary::Rem if dtype.is_integer() => {
-                self.each_lane([x, y], |e, [x, y]| e.divide(function == Binary::Rem, dtype, x, y))
+                self.divide(function == Binary::Rem, dtype, x, y)
             }
             Binary::And => return self.b.and(x, y),
             Binary::Or => return self.b.or(x, y),
@@ -176,8 +171,37 @@ impl<Frame> Emitter<Frame> {
         wrap(&mut self.b, plain, dtype)
     }
 
-    /// libm tells signalling NaNs from quiet ones here, which nothing else does.
+    fn float_remainder(&mut self, x: Var, y: Var) -> Var {
+        if self.b.ty(x).lane == Lane::F64 {
+            return self.libm("fmod", [x, y]);
+        }
+        // In `f64`, a quotient up to this has the right whole part, and that an exact product.
+        const EXACT: f64 = (1 << 28) as f64;
+        let b = &mut self.b;
+        let [dividend, divisor] = [x, y].map(|it| b.immediate(BinaryOp::And, it, i32::MAX.into()));
+        let sign = b.xor(x, dividend);
+        let [dividend, divisor] =
+            [dividend, divisor].map(|it| b.convert(Conversion::Signed, it, Lane::F64));
+        // An infinite divisor becomes one that is still too large, and whose product with 0 is 0.
+        let largest = b.number(b.ty(divisor), f64::MAX);
+        let (quotient, divisor) = (b.div(dividend, divisor), b.min(divisor, largest));
+        let whole = b.convert(Conversion::Signed, quotient, Lane::I32);
+        let whole = b.convert(Conversion::Signed, whole, Lane::F64);
+        let multiple = b.mul(whole, divisor);
+        let rest = b.sub(dividend, multiple);
+        let rest = b.convert(Conversion::Signed, rest, Lane::F32);
+        let near = b.or(rest, sign);
+        self.libm_beyond((quotient, EXACT), ("fmod", [x, y]), near)
+    }
+
     fn power(&mut self, x: Var, y: Var) -> Var {
+        if self.b.ty(x).lane == Lane::F32 {
+            let [x, y] = [x, y].map(|it| self.b.convert(Conversion::Signed, it, Lane::F64));
+            let ty = self.b.ty(x);
+            let power = math::power(&Lanes::of(&mut self.b, &self.target, ty), x, y);
+            return self.b.convert(Conversion::Signed, power, Lane::F32);
+        }
+        // libm tells signalling NaNs from quiet ones here, which nothing else does.
         let [zero, one] = [0.0, 1.0].map(|number| self.b.number(self.b.ty(x), number));
         let (unit, none) =
             (self.b.compare(CompareOp::Eq, x, one), self.b.compare(CompareOp::Eq, y, zero));
@@ -205,47 +229,6 @@ impl<Frame> Emitter<Frame> {
             (self.b.compare(CompareOp::Ne, y, y), self.b.constant(ty, !0), self.b.constant(ty, 0));
         let poison = self.b.select(is_nan, all, none);
         self.b.or(picked, poison)
-    }
-
-    /// The quotient or the remainder of two scalars.
-    fn divide(&mut self, remainder: bool, dtype: DType, x: Var, y: Var) -> Var {
-        let b = &mut self.b;
-        let (ty, zero) = (b.ty(x), b.constant(b.ty(x), 0));
-        let [x_sign, y_sign] = [x, y].map(|operand| match dtype.is_signed() {
-            true => b.immediate(BinaryOp::Shr, operand, i64::from(ty.lane.bits()) - 1),
-            false => zero,
-        });
-        let negate_if = |b: &mut Builder, value, sign| {
-            let flipped = b.xor(value, sign);
-            b.sub(flipped, sign)
-        };
-        let (dividend, divisor) = (negate_if(b, x, x_sign), negate_if(b, y, y_sign));
-        let (magnitude, sign) = (b.div(dividend, divisor), b.xor(x_sign, y_sign));
-        let mut result = negate_if(b, magnitude, sign);
-        if remainder {
-            let multiple = b.mul(result, y);
-            result = b.sub(x, multiple);
-        }
-        let undefined = b.compare(CompareOp::Eq, y, zero);
-        b.select(undefined, zero, result)
-    }
-
-    fn shift(&mut self, left: bool, dtype: DType, x: Var, count: Var) -> Var {
-        if self.b.ty(count).lanes > 1 {
-            return self.each_lane([x, count], |e, [x, count]| e.shift(left, dtype, x, count));
-        }
-        let (ty, bits) = (self.b.ty(x), 8 * dtype.size() as i64);
-        let within = self.b.compare_to(CompareOp::LtUnsigned, count, bits);
-        if !left && dtype.is_signed() {
-            let most = self.b.constant(ty.lane.by(1), bits as u64 - 1);
-            let count = self.b.select(within, count, most);
-            return self.b.binary(BinaryOp::Shr, x, count);
-        }
-        let shifted =
-            self.b.binary(if left { BinaryOp::Shl } else { BinaryOp::ShrUnsigned }, x, count);
-        let (within, zero) = (self.b.splat(within, ty.lanes), self.b.constant(ty, 0));
-        let result = self.b.select(within, shifted, zero);
-        wrap(&mut self.b, result, dtype)
     }
 
     fn relate(&mut self, relation: Compare, dtype: DType, x: Var, y: Var) -> Var {

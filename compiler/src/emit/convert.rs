@@ -55,7 +55,7 @@ pub fn encode(b: &mut Builder, value: Var, dtype: DType) -> Var {
     match dtype {
         DType::Bool => cast(b, value, dtype, DType::I32),
         DType::BF16 => to_bf16(b, value),
-        DType::F16 => to_f16(b, value),
+        DType::F16 => b.convert(Conversion::ToHalf, value, Lane::I32),
         _ => value,
     }
 }
@@ -128,28 +128,6 @@ fn round_off(b: &mut Builder, bits: Var, dropped: i64) -> Var {
     let biased = b.immediate(Add, bits, (1 << (dropped - 1)) - 1);
     let rounded = b.add(biased, odd);
     b.immediate(ShrUnsigned, rounded, dropped)
-}
-
-fn to_f16(b: &mut Builder, value: Var) -> Var {
-    let bits = b.convert(Conversion::Bits, value, Lane::I32);
-    let magnitude = b.immediate(And, bits, 0x7fff_ffff);
-    let rebiased = b.immediate(Add, magnitude, -0x3800_0000);
-    let normal = round_off(b, rebiased, 13);
-    let infinity = b.constant(b.ty(bits), 0x7c00);
-    let normal = b.min(normal, infinity);
-    // Adding a half rounds a small value at a denormal's last place.
-    let positive = b.convert(Conversion::Bits, magnitude, Lane::F32);
-    let half = b.number(b.ty(value), 0.5);
-    let aligned = b.add(positive, half);
-    let aligned = b.convert(Conversion::Bits, aligned, Lane::I32);
-    let denormal = b.immediate(Add, aligned, -0x3f00_0000);
-    let is_denormal = b.compare_to(CompareOp::Lt, magnitude, 0x3880_0000);
-    let number = b.select(is_denormal, denormal, normal);
-    let (is_number, nan) = (b.compare(CompareOp::Eq, value, value), b.constant(b.ty(bits), 0x7e00));
-    let unsigned = b.select(is_number, number, nan);
-    let sign = b.xor(bits, magnitude);
-    let sign = b.immediate(ShrUnsigned, sign, 16);
-    b.or(unsigned, sign)
 }
 
 fn to_bf16(b: &mut Builder, value: Var) -> Var {

@@ -1,10 +1,10 @@
-//! Arithmetic on vectors of 32-bit lanes, in a form that nests like a formula.
+//! Arithmetic on vectors of 32 or 64-bit lanes, in a form that nests like a formula.
 
 use std::cell::RefCell;
 
 use tensorkiln_ir::Target;
 use tensorkiln_ir::kernel::{
-    Access, BinaryOp, Builder, CompareOp, Conversion, Dot, Inst, Lane, Memory, Var,
+    Access, BinaryOp, Builder, CompareOp, Conversion, Dot, Inst, Lane, Memory, Type, UnaryOp, Var,
 };
 
 /// What is read from memory into the lanes.
@@ -29,21 +29,36 @@ pub enum Read {
 pub struct Lanes<'a> {
     b: RefCell<&'a mut Builder>,
     lanes: usize,
+    float: Lane,
+    integer: Lane,
     fma: bool,
 }
 
 macro_rules! binary_methods {
     ($($name:ident: $op:ident $lane:ident),*) => {$(
         pub fn $name(&self, a: Var, b: Var) -> Var {
-            let (a, b) = (self.cast(a, Lane::$lane), self.cast(b, Lane::$lane));
+            let (a, b) = (self.cast(a, self.$lane), self.cast(b, self.$lane));
             self.b.borrow_mut().binary(BinaryOp::$op, a, b)
         }
     )*};
 }
 
 impl<'a> Lanes<'a> {
+    /// For 32-bit lanes.
     pub fn new(b: &'a mut Builder, target: &Target, lanes: usize) -> Self {
-        Self { b: RefCell::new(b), lanes, fma: target.cpu.isa.has_fma() }
+        Self::of(b, target, Lane::F32.by(lanes))
+    }
+
+    /// For floats of type `ty`, and integers of their size.
+    pub fn of(b: &'a mut Builder, target: &Target, ty: Type) -> Self {
+        let integer = if ty.lane == Lane::F64 { Lane::I64 } else { Lane::I32 };
+        let fma = target.cpu.isa.has_fma();
+        Self { b: RefCell::new(b), lanes: ty.lanes, float: ty.lane, integer, fma }
+    }
+
+    /// The type of its floats.
+    pub fn lane(&self) -> Lane {
+        self.float
     }
 
     /// The same bits as `lane`s.
@@ -72,15 +87,30 @@ impl<'a> Lanes<'a> {
         }
     }
 
-    binary_methods!(add: Add F32, sub: Sub F32, mul: Mul F32, div: Div F32, min: Min F32, max: Max F32);
-    binary_methods!(and: And F32, or: Or F32, add_integers: Add I32, sub_integers: Sub I32);
+    binary_methods!(add: Add float, sub: Sub float, mul: Mul float, div: Div float, min: Min float, max: Max float);
+    binary_methods!(and: And float, or: Or float, add_integers: Add integer, sub_integers: Sub integer);
 
     pub fn float(&self, value: f32) -> Var {
         self.bits(value.to_bits())
     }
 
     pub fn bits(&self, bits: u32) -> Var {
-        self.b.borrow_mut().constant(Lane::F32.by(self.lanes), bits.into())
+        self.b.borrow_mut().constant(self.float.by(self.lanes), bits.into())
+    }
+
+    /// The float nearest to `value`.
+    pub fn real(&self, value: f64) -> Var {
+        self.b.borrow_mut().number(self.float.by(self.lanes), value)
+    }
+
+    /// As [`Lanes::bits`], for either size.
+    pub fn pattern(&self, bits: u64) -> Var {
+        self.b.borrow_mut().constant(self.float.by(self.lanes), bits)
+    }
+
+    pub fn sqrt(&self, a: Var) -> Var {
+        let a = self.cast(a, self.float);
+        self.b.borrow_mut().pure(Inst::Unary(UnaryOp::Sqrt, a), self.float.by(self.lanes))
     }
 
     /// `a * b + c`, rounded once where the processor can.
@@ -88,12 +118,12 @@ impl<'a> Lanes<'a> {
         if !self.fma {
             return self.add(self.mul(a, b), c);
         }
-        let [a, b, c] = [a, b, c].map(|operand| self.cast(operand, Lane::F32));
-        self.b.borrow_mut().pure(Inst::Fma(a, b, c), Lane::F32.by(self.lanes))
+        let [a, b, c] = [a, b, c].map(|operand| self.cast(operand, self.float));
+        self.b.borrow_mut().pure(Inst::Fma(a, b, c), self.float.by(self.lanes))
     }
 
     fn compare(&self, op: CompareOp, a: Var, b: Var) -> Var {
-        let (a, b) = (self.cast(a, Lane::F32), self.cast(b, Lane::F32));
+        let (a, b) = (self.cast(a, self.float), self.cast(b, self.float));
         self.b.borrow_mut().compare(op, a, b)
     }
 
@@ -106,12 +136,12 @@ impl<'a> Lanes<'a> {
     }
 
     pub fn select(&self, mask: Var, yes: Var, no: Var) -> Var {
-        let (yes, no) = (self.cast(yes, Lane::F32), self.cast(no, Lane::F32));
+        let (yes, no) = (self.cast(yes, self.float), self.cast(no, self.float));
         self.b.borrow_mut().select(mask, yes, no)
     }
 
     fn shift(&self, op: BinaryOp, a: Var, count: u32) -> Var {
-        let a = self.cast(a, Lane::I32);
+        let a = self.cast(a, self.integer);
         self.b.borrow_mut().immediate(op, a, count.into())
     }
 
@@ -124,14 +154,18 @@ impl<'a> Lanes<'a> {
         self.shift(BinaryOp::Shr, a, count)
     }
 
+    pub fn shift_right_unsigned(&self, a: Var, count: u32) -> Var {
+        self.shift(BinaryOp::ShrUnsigned, a, count)
+    }
+
     /// The float nearest to a signed integer.
     pub fn to_float(&self, a: Var) -> Var {
-        let a = self.cast(a, Lane::I32);
-        self.b.borrow_mut().convert(Conversion::Signed, a, Lane::F32)
+        let a = self.cast(a, self.integer);
+        self.b.borrow_mut().convert(Conversion::Signed, a, self.float)
     }
 
     pub fn dot(&self, dot: Dot, sum: Var, a: Var, b: Var) -> Var {
-        let [sum, a, b] = [sum, a, b].map(|operand| self.cast(operand, Lane::I32));
-        self.b.borrow_mut().pure(Inst::Dot(dot, sum, a, b), Lane::I32.by(self.lanes))
+        let [sum, a, b] = [sum, a, b].map(|operand| self.cast(operand, self.integer));
+        self.b.borrow_mut().pure(Inst::Dot(dot, sum, a, b), self.integer.by(self.lanes))
     }
 }

@@ -5,6 +5,7 @@ pub mod arithmetic;
 pub mod convert;
 pub mod evidence;
 mod frame;
+mod integers;
 mod lanes;
 pub mod math;
 mod routine;

@@ -24,6 +24,14 @@ impl Vector {
     pub fn of<Frame>(&self, e: &mut Emitter<Frame>, start: Var) -> Access {
         Access { count: self.count, ..Access::at(e.at(start, Dim::from(&self.index) * 4), 0) }
     }
+
+    /// `values`, with the first lane's in each lane that is not in use.
+    pub fn without_unused<Frame>(&self, e: &mut Emitter<Frame>, values: Var) -> Var {
+        let Some(count) = self.count else { return values };
+        let (used, first) = (e.first_lanes(self.width, count), e.b.extract(values, 0));
+        let first = e.b.splat(first, self.width);
+        e.b.select(used, values, first)
+    }
 }
 
 /// A running reduction.

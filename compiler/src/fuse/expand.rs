@@ -5,6 +5,7 @@ use tensorkiln_ir::{DType, Dim, Index, Op, Value};
 
 use super::{Fuser, Site, Use};
 use crate::fused::Usage;
+use crate::kernels::loops::scan::AxisScan;
 use crate::rewrite::Materialize;
 use crate::stage::index::through_view;
 use crate::stage::{Expr, ExprId, Storage};
@@ -204,12 +205,12 @@ impl Fuser<'_> {
     pub(super) fn compute_in_kernel(&mut self, value: Value) {
         let graph = self.graph;
         let (node, shape) = (&graph[value], graph.shape(value));
-        let domain = match node.op {
-            Op::UpdateSlice(_) | Op::Scatter(_) => graph.shape(node.operands[1]),
-            Op::Scan(_) => &shape[..shape.len() - 1],
-            _ => shape,
-        };
-        let at = self.open_kernel(value, domain);
+        let (scan, mut domain) = (AxisScan::of(node), shape.to_vec());
+        if let Op::UpdateSlice(_) | Op::Scatter(_) = node.op {
+            domain = graph.shape(node.operands[1]).to_vec();
+        }
+        scan.into_iter().for_each(|scan| _ = domain.remove(scan.axis));
+        let at = self.open_kernel(value, &domain);
         let (site, dtype) = (at.site, node.ty.dtype);
         let stored = |fuser: &mut Self, index: &[Dim]| {
             fuser.subscript(site.kernel, value, Usage::Output, index)
@@ -253,12 +254,13 @@ impl Fuser<'_> {
                     fuser.push(site, Expr::Store(element, update), dtype)
                 });
             }
-            Op::Scan(reduction) => {
-                let along = self.drafts[site.kernel].fresh(&shape[domain.len()]);
-                let index = [&at.index[..], &[Dim::from(&along)]].concat();
+            _ if let Some(AxisScan { reduction, axis }) = scan => {
+                let (along, mut index) =
+                    (self.drafts[site.kernel].fresh(&shape[axis]), at.index.clone());
+                index.insert(axis, Dim::from(&along));
                 let scan = Some(stored(self, &index));
                 let body = self.read(node.operands[0], index, &Use { nested: true, ..at.clone() });
-                Expr::Reduce { reduction: *reduction, indices: vec![along], body, scan }
+                Expr::Reduce { reduction, indices: vec![along], body, scan }
             }
             _ => return self.keep(value, at, &[], true),
         };

@@ -7,6 +7,7 @@ pub mod loops;
 pub mod product;
 pub mod row_block;
 pub mod sort;
+mod suppress;
 mod winograd;
 
 use tensorkiln_ir::graph::Extension;
@@ -38,10 +39,14 @@ pub fn operator(graph: &Graph, value: Value, layout: &Layout) -> Option<Box<dyn 
         private::<winograd::WinogradConv>,
         private::<blocks::QuantizeRows>,
         private::<blocks::BlockMatMul>,
+        private::<sort::TopPositions>,
     ];
     match &graph[value].op {
         Op::MatMul { .. } => Some(Box::new(product::packed_at_each_call(graph, value, layout)?)),
-        Op::ArgSort { .. } => Some(Box::new(sort::ArgSort)),
+        &Op::ArgSort { descending } => {
+            Some(Box::new(sort::TopPositions::all(&graph[graph[value].operands[0]].ty, descending)))
+        }
+        Op::Suppress => Some(Box::new(suppress::Suppress)),
         op @ Op::Extension(..) => privates.iter().find_map(|private| private(op)),
         _ => None,
     }

@@ -1,21 +1,16 @@
 //! The last pass: gives each node operands in the form that its kernel or action needs.
 //!
 //! A constant lives in params, where only kernels reach it. So one that an output, a branch, a
-//! loop or the host needs as a buffer is copied into one. And a sort gets integer keys.
+//! loop or the host needs as a buffer is copied into one.
 
-use tensorkiln_ir::{Graph, Op, Result};
+use tensorkiln_ir::{Graph, Result};
 
-use crate::kernels::sort::sort_keys;
 use crate::rewrite::{Materialize, constants, rewrite, with_bodies};
 
 /// `graph` as fusion takes it.
 pub fn isolate(graph: &Graph) -> Result<Graph> {
     let mut isolated = rewrite(graph, &isolate, &mut |new, old, operands| {
         let op = &graph[old].op;
-        if let &Op::ArgSort { descending } = op {
-            let keys = sort_keys(new, operands[0], descending)?;
-            return new.emit(Op::ArgSort { descending: false }, &[keys]).map(Some);
-        }
         let buffers = op.buffer_operands(operands);
         if !buffers.iter().any(|&operand| new.is_constant(operand)) {
             return Ok(None);

@@ -3,6 +3,7 @@
 mod halves;
 mod isolate;
 mod layouts;
+mod ordered;
 mod quantized;
 mod simplify;
 mod split;
@@ -10,6 +11,7 @@ mod split;
 pub use halves::widen_halves;
 pub use isolate::isolate;
 pub use layouts::{choose_layouts, pack_weights};
+pub use ordered::prepare_ordered;
 pub use quantized::multiply_in_integers;
 pub use simplify::simplify;
 pub use split::split_long_nodes;

@@ -68,16 +68,30 @@ impl Stage {
         }
     }
 
-    /// The expressions that depend on `index`.
-    pub fn dependents(&self, index: &Index) -> EntitySet<ExprId> {
-        let mut found = EntitySet::new();
-        for (id, (expr, _)) in &self.exprs {
-            let own = expr.dim().is_some_and(|dim| dim.mentions(index));
-            if own || expr.operands().iter().any(|&operand| found.contains(operand)) {
-                found.insert(id);
+    /// The expressions that depend on `index`, and the variables of the gathers whose positions do.
+    pub fn dependents(&self, index: &Index) -> (EntitySet<ExprId>, Vec<Index>) {
+        let (mut found, mut gathered) = (EntitySet::new(), Vec::new());
+        loop {
+            let known = gathered.len();
+            for (id, (expr, _)) in &self.exprs {
+                let varies = |dim: &Dim| gathered.iter().chain([index]).any(|it| dim.mentions(it));
+                if expr.dim().is_some_and(varies)
+                    || expr.operands().iter().any(|&it| found.contains(it))
+                {
+                    found.insert(id);
+                }
+                if let Expr::Gather { index, operands: [position, _], .. } = expr
+                    && found.contains(*position)
+                    && !gathered.contains(index)
+                {
+                    gathered.push(index.clone());
+                }
+            }
+            // A gather comes after its body, which has yet to be seen in this light.
+            if gathered.len() == known {
+                return (found, gathered);
             }
         }
-        found
     }
 
     /// `root` and all that it needs, operands first.

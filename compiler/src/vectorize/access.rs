@@ -1,7 +1,7 @@
 //! Loads, stores and index arithmetic across the lanes of a vector.
 
-use tensorkiln_ir::kernel::{Access, Var};
-use tensorkiln_ir::{Atom, Dim};
+use tensorkiln_ir::kernel::{Access, Conversion, Inst, Lane, Var};
+use tensorkiln_ir::{Atom, Dim, Index};
 
 use super::strides::{MAX_SHUFFLED_STRIDE, assuming, lane_stride};
 use crate::emit::convert::{decode, encode, stored};
@@ -16,6 +16,8 @@ pub struct LoopVersion {
     pub decided: Vec<(Dim, bool)>,
     /// Broadcast factors that are 1.
     pub ones: Vec<Atom>,
+    /// The variables that gathers have set to a position for each lane, with those positions.
+    pub gathered: Vec<(Index, Var)>,
 }
 
 impl LoopVersion {
@@ -27,6 +29,7 @@ impl LoopVersion {
     fn across_lanes(&self, dim: &Dim) -> (Dim, Option<Dim>) {
         let dim = assuming(dim, &self.ones);
         let stride = match &self.vector {
+            _ if self.gathered.iter().any(|(index, _)| dim.mentions(index)) => None,
             Some(vector) => lane_stride(&dim, &vector.index, vector.width, vector.aligned),
             None => Some(Dim::ZERO),
         };
@@ -43,6 +46,10 @@ impl LoopVersion {
         let first = e.dim(&vector.index);
         let last = vector.count.map(|count| e.b.plus(count, -1));
         let lanes = (0..vector.width as i64).map(|lane| {
+            for (index, positions) in &self.gathered {
+                let position = e.b.extract(*positions, lane as usize);
+                e.sizes.bind(index, position);
+            }
             let lane = e.b.int(lane);
             let lane = last.map_or(lane, |last| e.b.min(last, lane));
             let value = e.b.add(first, lane);
@@ -70,6 +77,40 @@ impl LoopVersion {
         }
     }
 
+    /// An `offset` that is linear in some gathered positions, as a part that all lanes share and
+    /// each lane's distance from that.
+    fn gathered_offsets(&self, e: &mut KernelEmitter, offset: &Dim) -> Option<(Dim, Var)> {
+        let (vector, mut base, mut terms) = (self.vector.as_ref()?, offset.clone(), Vec::new());
+        for (index, positions) in self.gathered.iter().filter(|it| offset.mentions(&it.0)) {
+            let stride;
+            (base, stride) = base.linear_in(index).filter(|it| it.1.indices().is_empty())?;
+            terms.push((Some(*positions), stride, index.extent.clone()));
+        }
+        let own = lane_stride(&base, &vector.index, vector.width, vector.aligned);
+        let own = own.filter(|_| !terms.is_empty())?;
+        terms.extend((own != 0).then(|| (None, own, vector.width.into())));
+        // Multiplying is much quicker in 32 bits.
+        let reach = terms
+            .iter()
+            .fold(Dim::ZERO, |sum, (_, stride, extent)| sum + stride.maximum(-stride) * extent);
+        let is_plain = matches!(&terms[..], [(_, stride, _)] if *stride == 1);
+        let lane =
+            if reach.is_at_most(i64::from(i32::MAX)) && !is_plain { Lane::I32 } else { Lane::I64 };
+        let mut sum = e.b.constant(lane.by(vector.width), 0);
+        for (positions, stride, _) in terms {
+            let positions = positions.unwrap_or_else(|| {
+                let numbers = e.b.pure(Inst::LaneNumbers, Lane::I32.by(vector.width));
+                vector.without_unused(e, numbers)
+            });
+            let factors =
+                [positions, e.dim(stride)].map(|it| e.b.convert(Conversion::Signed, it, lane));
+            let [positions, stride] = e.widen(factors);
+            let distances = e.b.mul(positions, stride);
+            sum = e.b.add(sum, distances);
+        }
+        Some((base, sum))
+    }
+
     /// `invariant` says that the stage does not write this storage.
     pub fn load(&self, e: &mut KernelEmitter, from: &Subscript, invariant: bool) -> Var {
         let (dtype, (offset, stride)) = (e.dtype(from.storage), self.across_lanes(&from.offset));
@@ -86,6 +127,10 @@ impl LoopVersion {
             (Some(1), Some(vector)) => read(e, vector.width, 1, vector.count),
             (Some(stride @ 2..=MAX_SHUFFLED_STRIDE), Some(vector)) if vector.count.is_none() => {
                 read(e, vector.width, stride as u8, None)
+            }
+            _ if let Some((base, distances)) = self.gathered_offsets(e, &from.offset) => {
+                let address = e.address(&from.storage.at(base));
+                e.b.gather(lane, memory, address, distances)
             }
             _ => {
                 let lanes = self.lane_by_lane(e, |e| read(e, 1, 1, None));

@@ -6,11 +6,11 @@ use std::ops::Add;
 
 use cranelift_entity::EntitySet;
 use tensorkiln_ir::kernel::Type;
-use tensorkiln_ir::{Atom, Dim, Target};
+use tensorkiln_ir::{Atom, Dim, Index, Op, Target};
 
 use super::strides::{MAX_SHUFFLED_STRIDE, assuming, boundaries, factors_along, lane_stride};
 use crate::emit::Range;
-use crate::emit::arithmetic::{is_scalar_only, math};
+use crate::emit::arithmetic::{is_math, is_scalar_only};
 use crate::stage::index::{count, estimate, is_multiple};
 use crate::stage::{Expr, ExprId, Stage};
 
@@ -18,6 +18,8 @@ const MATH: f64 = 20.0;
 const LIBRARY_CALL: f64 = 40.0;
 /// Entering and leaving a vector loop.
 const LOOP_OVERHEAD: f64 = 3.0;
+/// Checking the positions of a gather in all lanes.
+const CHECKING_LANES: f64 = 4.0;
 /// Combining the lanes of an accumulator.
 const ACROSS_LANES: f64 = 12.0;
 
@@ -46,7 +48,8 @@ pub fn plan(target: &Target, stage: &Stage, body: ExprId, ranges: &[Range], redu
         // A short loop gets a vector no wider than it needs.
         let needed = range.length.as_usize().map_or(target.lanes, |it| it.min(target.lanes));
         let lanes = needed.next_power_of_two().max(4);
-        let across = Across { range, lanes, ones: &ones, varies: stage.dependents(&range.index) };
+        let (varies, gathered) = stage.dependents(&range.index);
+        let across = Across { range, lanes, ones: &ones, varies, gathered };
         let vectors = (lengths[lane] / target.lanes as f64).ceil();
         let ragged = if lengths[lane] % 4.0 == 0.0 { 0.0 } else { 0.5 };
         let ends = LOOP_OVERHEAD + if reduces { ACROSS_LANES } else { 0.0 };
@@ -65,6 +68,14 @@ struct Across<'a> {
     lanes: usize,
     ones: &'a [Atom],
     varies: EntitySet<ExprId>,
+    /// The variables that gathers set to a position for each lane.
+    gathered: Vec<Index>,
+}
+
+impl Across<'_> {
+    fn gathers(&self, dim: &Dim) -> bool {
+        self.gathered.iter().any(|index| dim.mentions(index))
+    }
 }
 
 fn stride_of(dim: &Dim, range: &Range, ones: &[Atom], width: usize) -> Option<Dim> {
@@ -80,6 +91,18 @@ fn point(target: &Target, stage: &Stage, root: ExprId, across: Option<&Across<'_
         let lanes = across.map_or(1.0, |across| across.lanes as f64);
         let access = |dim: &Dim, stores: bool| {
             let Some(across) = across else { return 1.0 };
+            if across.gathers(dim) {
+                let is_linear = across.gathered.iter().all(|it| dim.linear_in(it).is_some());
+                // Lanes might write over each other.
+                return lanes
+                    * if stores {
+                        f64::INFINITY
+                    } else if is_linear {
+                        1.2
+                    } else {
+                        4.0
+                    };
+            }
             match stride_of(dim, across.range, across.ones, target.lanes)
                 .map(|stride| stride.as_const())
             {
@@ -96,11 +119,12 @@ fn point(target: &Target, stage: &Stage, root: ExprId, across: Option<&Across<'_
             Expr::Index(dim) => access(dim, false).min(lanes * 4.0),
             Expr::Load(at) => access(&at.offset, false),
             Expr::Store(at, _) => access(&at.offset, true),
-            Expr::Apply(op, _) if math(op, stage.dtype(id)).is_some() => MATH,
+            Expr::Apply(op, _) if is_math(op, stage.dtype(id)) => MATH,
             Expr::Apply(op, _) if is_scalar_only(op, stage.dtype(id)) => lanes * LIBRARY_CALL,
+            Expr::If { test, .. } if across.is_some_and(|it| it.gathers(test)) => f64::INFINITY,
             Expr::Apply(..) | Expr::Term(_) | Expr::If { .. } => 1.0,
             Expr::Gather { operands: [position, _], .. } => match across {
-                Some(across) if across.varies.contains(*position) => f64::INFINITY,
+                Some(across) if across.varies.contains(*position) => CHECKING_LANES,
                 _ => 2.0,
             },
             Expr::Reduce { indices, body, scan, .. } => match (across, scan) {
@@ -123,15 +147,18 @@ fn outside_reductions(stage: &Stage, root: ExprId) -> Vec<ExprId> {
 /// The lanes to evaluate `root` on at once: enough registers to hide a polynomial's latency,
 /// which is worth some spills.
 pub fn widest(target: &Target, stage: &Stage, root: ExprId, range: &Range, ones: &[Atom]) -> usize {
-    let (mut size, mut most) = (0, 4);
+    let (mut size, mut most, (varies, _)) = (0, 4, stage.dependents(&range.index));
     for id in stage.subtree(root) {
         size += match stage.expr(id) {
             Expr::Literal(_) => 0,
-            Expr::Apply(op, _) if math(op, stage.dtype(id)).is_some() => 16,
+            Expr::Apply(op, _) if is_math(op, stage.dtype(id)) => 16,
             Expr::Apply(op, _) if is_scalar_only(op, stage.dtype(id)) => return target.lanes,
+            Expr::Gather { operands: [at, _], .. } if varies.contains(*at) => return target.lanes,
             _ => 1,
         };
-        if stage.dtype(id).size() == 8 && !matches!(stage.expr(id), Expr::Literal(_)) {
+        // A math function of two operands works in `f64`.
+        let widens = matches!(stage.expr(id), Expr::Apply(op @ Op::Binary(_), _) if is_math(op, stage.dtype(id)));
+        if widens || stage.dtype(id).size() == 8 && !matches!(stage.expr(id), Expr::Literal(_)) {
             most = most.min(2);
         }
         if let Some(dim) =
@@ -175,7 +202,7 @@ impl Work {
             Expr::Reduce { indices, body, .. } => {
                 (Self::under(stage, *body) + Self::new(1, 1)).times(count(indices))
             }
-            Expr::Apply(op, _) if math(op, stage.dtype(id)).is_some() => Self::new(1, MATH as i64),
+            Expr::Apply(op, _) if is_math(op, stage.dtype(id)) => Self::new(1, MATH as i64),
             Expr::Apply(op, _) if is_scalar_only(op, stage.dtype(id)) => {
                 Self::new(1, 8 * LIBRARY_CALL as i64)
             }

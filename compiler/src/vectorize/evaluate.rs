@@ -2,18 +2,18 @@
 //! A reduction is a loop nest in turn.
 
 use rustc_hash::FxHashMap;
-use tensorkiln_ir::abi::Finding;
 use tensorkiln_ir::graph::{Binary, Reduction};
-use tensorkiln_ir::kernel::{BinaryOp, CompareOp, Inst, Type, Var};
+use tensorkiln_ir::kernel::{CompareOp, Inst, Var};
 use tensorkiln_ir::{Dim, Index};
 
 use super::access::LoopVersion;
 use super::cost::plan;
+use super::positions::{checked, checked_in_lanes};
 use super::vector_loop::vector_loop;
 use crate::emit::convert::literal;
-use crate::emit::{Accumulator, Carry, ControlFlow, KernelEmitter, Range, evidence};
+use crate::emit::{Accumulator, Carry, ControlFlow, KernelEmitter, Range, Vector};
 use crate::stage::index::count;
-use crate::stage::{Expr, ExprId, FaultId, Stage, Subscript};
+use crate::stage::{Expr, ExprId, Stage, Subscript};
 
 /// A reduction is written out if its iterations times its expressions are at most this.
 const UNROLLED_EXPRESSIONS: usize = 72;
@@ -79,8 +79,26 @@ impl<'a> Evaluator<'a> {
             }
             Expr::Gather { index, fault, operands: [position, body] } => {
                 let position = self.value(e, *position);
-                bind_checked(e, index, position, *fault);
-                self.clone().value(e, *body)
+                let varies = |it: &&Vector| stage.dependents(&it.index).1.contains(index);
+                match self
+                    .version
+                    .vector
+                    .as_ref()
+                    .filter(|_| e.b.ty(position).lanes > 1)
+                    .filter(varies)
+                {
+                    Some(vector) => {
+                        let positions = checked_in_lanes(e, vector, index, position, *fault);
+                        self.version.gathered.push((index.clone(), positions));
+                    }
+                    None => {
+                        let given = e.b.extract(position, 0);
+                        let position = checked(e, index, given, *fault);
+                        e.sizes.bind(index, position);
+                    }
+                }
+                // No other expression binds this variable, so what is found under it stays true.
+                self.value(e, *body)
             }
             Expr::Reduce { reduction, indices, body, scan } => {
                 let start = e.identity(*reduction, stage.dtype(*body));
@@ -124,9 +142,9 @@ impl<'a> Evaluator<'a> {
         };
         let short = count(indices).as_usize().filter(|&count| lane.is_none() && count <= 9);
         match short.filter(|count| count * self.stage.subtree(body).len() <= UNROLLED_EXPRESSIONS) {
-            Some(count) => (0..count).fold(Some(start), |so_far, step| {
+            Some(count) => (0..count).try_fold(start, |so_far, step| {
                 e.bind_digits(indices, &step.into());
-                self.clone().pass(e, body, so_far)
+                self.clone().pass(e, body, Some(so_far))
             }),
             None => self.nest(e, body, &ranges, lane, Some(start)),
         }
@@ -218,24 +236,6 @@ impl<'a> Evaluator<'a> {
 fn sum_blocks(accumulator: Accumulator) -> &'static [usize] {
     let rounds = accumulator.reduction == Reduction::Sum && accumulator.dtype.is_float();
     if rounds { &SUM_BLOCKS } else { &[] }
-}
-
-/// Binds `index` to `position`, which counts from the end if it is negative.
-fn bind_checked(e: &mut KernelEmitter, index: &Index, position: Var, fault: FaultId) {
-    let (given, extent) = (e.b.extract(position, 0), e.dim(&index.extent));
-    let sign = e.b.immediate(BinaryOp::Shr, given, 63);
-    let wrap = e.b.and(sign, extent);
-    let position = e.b.add(given, wrap);
-    let outside = e.b.compare(CompareOp::LeUnsigned, extent, position);
-    let (status, zero) = (e.b.constant(Type::I32, u64::from(fault.as_u32()) + 1), e.b.int(0));
-    e.b.when(outside, |b| {
-        let host = b.load(Type::I64, e.frame.host);
-        evidence::leave_if_asked(b, host, Finding::Index, [given, extent]);
-        b.fail(status);
-    });
-    // Pinned, so that no load through it can move above the check.
-    let checked = e.b.pinned(Inst::Binary(BinaryOp::Add, position, zero), Type::I64);
-    e.sizes.bind(index, checked);
 }
 
 /// Runs the loops of `body` only if each has a pass. A load that does not depend on a loop is

@@ -3,6 +3,7 @@
 mod access;
 pub mod cost;
 mod evaluate;
+mod positions;
 mod strides;
 mod vector_loop;
 

@@ -151,10 +151,15 @@ fn split_long_nodes_sums_in_blocks() {
 }
 
 #[test]
-fn isolate_copies_a_constant_output_and_gives_a_sort_its_keys() {
+fn isolate_copies_a_constant_output() {
     check("isolate_constant", graph(|b| weights(b, DType::F32, &[3])), isolate);
-    let sort = graph(|b| {
-        input(b, DType::I32, &[5]).and_then(|x| b.push(Op::ArgSort { descending: true }, &[x]))
+}
+
+#[test]
+fn prepare_ordered_cuts_a_sort_short_and_scans_in_place() {
+    let ordered = graph(|b| {
+        let sums = input(b, DType::F32, &[2, 50, 3]).and_then(|x| b.cumsum(x, 1))?;
+        Ok(b.top_k(sums, 1, &4.into(), true)?.1)
     });
-    check("isolate_sort", sort, isolate);
+    check("prepare_ordered", ordered, |graph| Ok(prepare_ordered(graph)?.into_owned()));
 }

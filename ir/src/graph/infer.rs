@@ -137,6 +137,14 @@ fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
         }
         (Op::Scan(reduction), &[x]) => size_of_axis(x, 0).and(reducible(*reduction, x))?,
         (Op::ArgSort { .. }, &[x]) => size_of_axis(x, 0).map(|_| like(x, DType::I64))?,
+        (Op::Suppress, &[boxes, groups, threshold, most]) => {
+            let count = boxes.shape.first().cloned().unwrap_or_default();
+            same(boxes, &TensorType::new(DType::F32, [count.clone(), 4.into()]))?;
+            same(groups, &TensorType::new(DType::I64, [count]))?;
+            scalar(threshold, DType::F32)?;
+            scalar(most, DType::I64)?;
+            like(groups, DType::Bool)
+        }
         (&Op::MatMul { accumulator }, &[a, b]) => {
             accumulates(a, b, accumulator)?;
             match (&a.shape[..], &b.shape[..]) {

@@ -256,6 +256,11 @@ pub enum Op {
     ArgSort {
         descending: bool,
     },
+    /// Of (boxes `f32[n, 4]`, groups `i64[n]`, an `f32` threshold, an `i64` count): whether greedy
+    /// suppression keeps each box. A box is (low, high) along one axis and then the other, and a group
+    /// is a run of equal numbers. A box is kept unless its group has already kept so many, or one
+    /// whose intersection with it, over their union, is above the threshold.
+    Suppress,
     /// `[.., m, k]` times `[.., k, n]`, with equal leading axes. Operands are converted to the
     /// accumulator's type, which is the result's: floats to a float, integers to an integer.
     MatMul {

@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use super::{Builder, Var};
+use super::{Builder, CompareOp, Count, Var};
 
 /// Values that a loop carries or a branch yields: a [`Var`], or a tuple, list or option of them.
 pub trait LoopState: Sized {
@@ -89,6 +89,24 @@ pub trait ControlFlow: Sized {
         let mut next = body(self, replaced(both, current).1);
         let results = self.builder().end(open, &values(&mut next));
         replaced(next, results).1
+    }
+
+    /// `for bit in set bits, lowest first { state = body(number of the bit, state) }`.
+    fn each_bit<S: LoopState>(
+        &mut self,
+        bits: Var,
+        state: S,
+        body: impl FnOnce(&mut Self, Var, S) -> S,
+    ) -> S {
+        let any = self.builder().compare_to(CompareOp::Ne, bits, 0);
+        let pass = |it: &mut Self, (bits, state)| {
+            let number = it.builder().count(Count::TrailingZeros, bits);
+            let (state, b) = (body(it, number, state), it.builder());
+            let lower = b.plus(bits, -1);
+            let rest = b.and(bits, lower);
+            (b.compare_to(CompareOp::Ne, rest, 0), (rest, state))
+        };
+        self.while_loop(any, (bits, state), pass).1
     }
 
     /// `arm(condition)`, emitted for each value that the condition can have.

@@ -66,6 +66,11 @@ impl Builder {
                 Some(Inst::Convert(Conversion::Bits, source)) => Some(source),
                 _ => self.as_bits(a).map(|bits| self.constant(ty, bits)),
             },
+            // A scalar is converted before it is repeated.
+            Inst::Convert(conversion, a) if let Some(Inst::Splat(scalar)) = self.definitions[a] => {
+                let converted = self.convert(conversion, scalar, ty.lane);
+                Some(self.splat(converted, ty.lanes))
+            }
             Inst::Splat(a) => self.as_bits(a).map(|bits| self.constant(ty, bits)),
             Inst::Extract(a, _) => match self.definitions[a] {
                 Some(Inst::Splat(scalar)) => Some(scalar),

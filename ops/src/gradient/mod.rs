@@ -125,7 +125,10 @@ impl Builder {
         use tensorkiln_ir::graph::Unary::{Ceil, Floor, Round};
         match node.op {
             Op::Cast(dtype) => !dtype.is_float() || dtype == self.dtype(node.operands[0]),
-            Op::Compare(_) | Op::ArgSort { .. } | Op::Unary(Floor | Ceil | Round) => true,
+            Op::Compare(_)
+            | Op::ArgSort { .. }
+            | Op::Suppress
+            | Op::Unary(Floor | Ceil | Round) => true,
             _ => false,
         }
     }

@@ -98,6 +98,7 @@ fn op(stored: schema::Op, elements: &Bytes) -> Result<Op> {
         Stored::UpdateSlice { starts } => Op::UpdateSlice(each(starts, dim)?),
         Stored::Reduce { reduction, axes } => Op::Reduce(reduction.0, axes),
         Stored::Scan { reduction } => Op::Scan(reduction.0),
+        Stored::Suppress {} => Op::Suppress,
         Stored::ArgSort { descending } => Op::ArgSort { descending },
         Stored::MatMul { accumulator } => Op::MatMul { accumulator: accumulator.0 },
         Stored::Conv { windows, padding, groups, accumulator } => Op::Conv(ir::graph::Conv {

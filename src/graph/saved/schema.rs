@@ -113,6 +113,7 @@ tagged_arrays! {
         Reduce "reduce" { reduction: Name<Reduction>, axes: Vec<usize> }
         Scan "scan" { reduction: Name<Reduction> }
         ArgSort "argsort" { descending: bool }
+        Suppress "suppress" {}
         MatMul "matmul" { accumulator: Name<DType> }
         Conv "conv" { windows: Vec<Window>, padding: Vec<(Size, Size)>, groups: usize, accumulator: Name<DType> }
         Gather "gather" {}

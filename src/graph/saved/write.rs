@@ -90,6 +90,7 @@ impl Writer {
                 Stored::Reduce { reduction: Name(reduction), axes: axes.clone() }
             }
             Op::Scan(reduction) => Stored::Scan { reduction: Name(reduction) },
+            Op::Suppress => Stored::Suppress {},
             Op::ArgSort { descending } => Stored::ArgSort { descending },
             Op::MatMul { accumulator } => Stored::MatMul { accumulator: Name(accumulator) },
             Op::Conv(ref conv) => Stored::Conv {

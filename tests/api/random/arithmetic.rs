@@ -259,10 +259,37 @@ impl Maker {
         self.settle_zeros(Known { value, class })
     }
 
+    /// Which of some boxes are kept, in groups that `x` may give.
+    pub fn suppress(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let count = self.b.ty(x.value).count();
+        let boxes = exact(self.of_type(
+            dice,
+            &TensorType::new(DType::F32, [count.clone(), 4.into()]),
+            false,
+        )?)?;
+        let groups = match dice.one_in(2) {
+            true => self
+                .b
+                .cast(exact(x)?.value, DType::I64)
+                .and_then(|all| self.b.reshape(all, &[count]))?,
+            false => self.b.iota(&count).and_then(|all| self.b.div(all, 50))?,
+        };
+        let threshold = self.b.scalar(DType::F32, dice.pick(&[-0.5, 0.0, 0.25, 0.5]))?;
+        let most = self.b.scalar(DType::I64, dice.pick(&[0.0, 1.0, 9.0, 1e6]))?;
+        Ok(Known::exact(
+            self.b.push(tensorkiln_ir::Op::Suppress, &[boxes.value, groups, threshold, most])?,
+        ))
+    }
+
     pub fn order(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
         let (axis, value, flag) = (self.axis(dice, x.value)?, exact(x)?.value, dice.one_in(2));
-        Ok(match dice.below(3) {
+        Ok(match dice.below(5) {
             0 => Known::exact(self.b.argsort(value, axis, flag)?),
+            3 | 4 => {
+                let count = self.b.size(value, axis)?.minimum(self.dim(dice));
+                let (values, positions) = self.b.top_k(value, axis, &count, flag)?;
+                if dice.one_in(2) { x.with(values) } else { Known::exact(positions) }
+            }
             1 => x.with(self.b.sort(value, axis, flag)?),
             _ => Known::exact(self.b.arg_extreme(
                 dice.pick(&[Reduction::Min, Reduction::Max]),

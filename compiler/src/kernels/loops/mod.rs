@@ -6,6 +6,8 @@
 //!         for point in stage: evaluate, keeping in locals what later stages read
 //! ```
 
+pub mod scan;
+
 use cranelift_entity::PrimaryMap;
 use tensorkiln_ir::{DType, Dim, Index};
 

@@ -1,73 +1,153 @@
-//! The sort kernel: a stable merge sort, bottom up, of each row's positions by their keys.
+//! The sort kernel: the first positions of each row's stable order, which may be all of them.
 //!
-//! ```text
-//! parallel for row in rows:
-//!     for run in 1, 2, 4, ..:
-//!         for pair of runs in row: merge
-//! ```
+//! | Rows | Method |
+//! |---|---|
+//! | Of bools | [`partition`] |
+//! | Short, of which a few positions are wanted | [`insertion`] |
+//! | Any other | [`selection`] of candidates, and then a sort of those [`pairs`] |
+
+mod insertion;
+mod keys;
+mod pairs;
+mod partition;
+mod selection;
 
 use std::sync::Arc;
 
-use tensorkiln_ir::graph::{Binary, Compare};
-use tensorkiln_ir::kernel::{Access, Builder, Callee, CompareOp, Type, Var};
-use tensorkiln_ir::{DType, Dim, Index, Op, Result, Scalar, Value};
+use tensorkiln_ir::graph::{Extension, Resolve};
+use tensorkiln_ir::kernel::{Access, Builder, CompareOp, Var};
+use tensorkiln_ir::{Array, DType, Dim, Graph, Index, Op, Result, TensorType, Value};
 
+use self::keys::Keys;
 use crate::emit::{ControlFlow, KernelEmitter};
 use crate::fused::{Kind, Operands, Operator, Parts, WithEpilogue};
-use crate::rewrite::Rewriter;
+use crate::rewrite::{Rewriter, chain};
 use crate::stage::Storage;
 use crate::vectorize::cost::Work;
 
-/// `i64` keys whose rising order is the order asked for.
-pub fn sort_keys(new: &mut Rewriter, x: Value, descending: bool) -> Result<Value> {
-    let keys = match new.graph.dtype(x) {
-        DType::U64 => {
-            let signed = new.emit(Op::Bitcast(DType::I64), &[x])?;
-            new.with_number(Binary::Xor, signed, i64::MIN)?
-        }
-        dtype if dtype.is_float() => {
-            // Adding 0 makes the two zeros one key.
-            let wide = new.cast(x, DType::F64)?;
-            let wide = new.with_number(Binary::Add, wide, 0)?;
-            let bits = new.emit(Op::Bitcast(DType::I64), &[wide])?;
-            let sign = new.with_number(Binary::Shr, bits, 63)?;
-            let flip = new.with_number(Binary::And, sign, i64::MAX)?;
-            let ordered = new.binary(Binary::Xor, bits, flip)?;
-            let is_nan = new.emit(Op::Compare(Compare::Ne), &[wide, wide])?;
-            let last = new.filled(Scalar::highest(DType::I64), &new.shape(x))?;
-            new.emit(Op::Select, &[is_nan, last, ordered])?
-        }
-        _ => new.cast(x, DType::I64)?,
-    };
-    new.with_number(Binary::Xor, keys, if descending { -1 } else { 0 })
+/// [`Op::ArgSort`], cut off at the length of its result.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct TopPositions {
+    descending: bool,
+    dtype: DType,
+    count: Dim,
 }
 
-/// [`Op::ArgSort`] of [`sort_keys`].
-pub struct ArgSort;
+impl TopPositions {
+    /// All positions of an operand of this type.
+    pub fn all(operand: &TensorType, descending: bool) -> Self {
+        let count = operand.shape.last().cloned().unwrap_or_default();
+        Self { descending, dtype: operand.dtype, count }
+    }
+}
 
-impl Operator for ArgSort {
+/// The replacement of `old`, if that is a slice of a sort's positions that nothing else reads.
+pub fn sort_partly(
+    new: &mut Rewriter,
+    (graph, readers): (&Graph, &[usize]),
+    old: Value,
+    operands: &[Value],
+) -> Result<Option<Value>> {
+    let slice @ Op::Slice { axis, start, step: 1, size } = &graph[old].op else { return Ok(None) };
+    let is_sole = |value: Value| readers[value.position()] == 1;
+    let source = graph[old].operands[0];
+    let is_permuted = matches!(graph[source].op, Op::Permute(_));
+    if *size == 0 || !is_sole(source) || is_permuted && !is_sole(graph[source].operands[0]) {
+        return Ok(None);
+    }
+    let (sorted, order) = match &new.graph[operands[0]].op {
+        Op::Permute(order) => (new.graph[operands[0]].operands[0], order.clone()),
+        _ => (operands[0], (0..graph[old].ty.rank()).collect()),
+    };
+    let (Op::ArgSort { descending }, true) =
+        (new.graph[sorted].op.clone(), order[*axis] + 1 == order.len())
+    else {
+        return Ok(None);
+    };
+    let (x, mut ty) = (new.graph[sorted].operands[0], new.graph[sorted].ty.clone());
+    ty.shape[order[*axis]] = start + size;
+    let top = TopPositions { descending, dtype: new.graph.dtype(x), count: start + size };
+    let first = new.private(top, &[x], ty)?;
+    let first = new.permute(first, order)?;
+    new.emit(slice.clone(), &[first]).map(Some)
+}
+
+impl Extension for TopPositions {
+    fn describe(&self) -> String {
+        format!("top_positions{}", if self.descending { " descending" } else { "" })
+    }
+
+    fn evaluate(&self, operands: &[&Array], ty: &TensorType, resolve: Resolve) -> Result<Array> {
+        let (axis, size) = (ty.rank() - 1, resolve(&self.count));
+        let first = Op::Slice { axis, start: Dim::ZERO, step: 1, size };
+        chain(operands[0], [Op::ArgSort { descending: self.descending }, first])
+    }
+}
+
+impl Operator for TopPositions {
     fn has_epilogue(&self) -> bool {
         false
     }
 
     fn kernel(&self, operands: &mut dyn Operands, _: &[Index]) -> WithEpilogue {
-        let (keys, mut shape) = (operands.whole(0), operands.shape(0));
-        let sort =
-            Sort { keys, length: shape.pop().unwrap_or_default(), rows: Dim::product(&shape) };
+        let (values, mut shape) = (operands.whole(0), operands.shape(0));
+        let sort = Sort {
+            values,
+            keys: Keys { dtype: self.dtype, descending: self.descending },
+            length: shape.pop().unwrap_or_default(),
+            rows: Dim::product(&shape),
+            count: self.count.clone(),
+        };
         Box::new(|_| Arc::new(sort))
     }
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Sort {
-    keys: Storage,
+    values: Storage,
+    keys: Keys,
     rows: Dim,
     length: Dim,
+    /// The positions that are wanted of each row.
+    count: Dim,
+}
+
+/// Where one row's values and its positions are, and how many there are of each.
+#[derive(Clone, Copy)]
+struct Row {
+    values: Var,
+    length: Var,
+    positions: Var,
+    count: Var,
+}
+
+impl Sort {
+    fn row(&self, e: &mut KernelEmitter, row: &Dim) -> Row {
+        Row {
+            values: e.address(&self.values.at(row * &self.length)),
+            length: e.dim(&self.length),
+            positions: e.address(&Storage::RESULT.at(row * &self.count)),
+            count: e.dim(&self.count),
+        }
+    }
+
+    /// A task for each row, of which at least one position is wanted.
+    fn each_row(&self, e: &mut KernelEmitter, body: impl FnOnce(&mut KernelEmitter, Row)) -> Dim {
+        let index = e.fresh(&self.rows);
+        e.tasks(std::slice::from_ref(&index), |e, _| {
+            let row = self.row(e, &Dim::from(&index));
+            let wants_any = e.b.compare_to(CompareOp::Ne, row.count, 0);
+            e.when(wants_any, |e| body(e, row));
+        })
+    }
 }
 
 impl Kind for Sort {
     fn describe(&self) -> String {
-        format!("  sort {:#} rows of {:#}\n", self.rows, self.length)
+        format!(
+            "  the first {:#} of {:#} in order, for {:#} rows\n",
+            self.count, self.length, self.rows
+        )
     }
 
     fn name(&self) -> &'static str {
@@ -76,72 +156,26 @@ impl Kind for Sort {
 
     fn parts(&self) -> Parts<'_> {
         Parts {
-            operands: vec![self.keys.at(0)],
-            sizes: vec![&self.rows, &self.length],
+            operands: vec![self.values.at(0)],
+            sizes: vec![&self.rows, &self.length, &self.count],
             ..Parts::default()
         }
     }
 
     fn cost(&self) -> Work {
-        Work::new(0, 1000).times(&self.rows * &self.length)
+        Work::new(0, &self.length * 16 + &self.count * 400).times(self.rows.clone())
     }
 
     fn lower(&self, e: &mut KernelEmitter) -> Dim {
-        let (row, spare) = (e.fresh(&self.rows), e.reserve(&self.length * 8));
-        e.tasks(std::slice::from_ref(&row), |e, _| {
-            let [sorted, keys] =
-                [Storage::RESULT, self.keys].map(|it| e.address(&it.at(&self.length * &row)));
-            let (length, b) = (e.dim(&self.length), &mut e.b);
-            let (zero, one) = (b.int(0), b.int(1));
-            b.each(zero, length, 1, |b, position| {
-                let place = element(b, sorted, position);
-                b.store(place, position);
-            });
-            let unsorted = b.compare(CompareOp::Lt, one, length);
-            b.while_loop(unsorted, one, |b, run| {
-                let bytes = b.times(length, 8);
-                b.call(Callee::External("memcpy".to_owned()), &[spare, sorted, bytes], Type::I64);
-                b.while_loop(unsorted, zero, |b, start| {
-                    let middle = b.add(start, run);
-                    let end = b.add(middle, run);
-                    let (middle, end) = (b.min(middle, length), b.min(end, length));
-                    merge(b, keys, (spare, sorted), [start, middle, end]);
-                    (b.compare(CompareOp::Lt, end, length), end)
-                });
-                let doubled = b.add(run, run);
-                (b.compare(CompareOp::Lt, doubled, length), doubled)
-            });
-        })
+        match insertion::suits(self, &e.target) {
+            _ if self.keys.dtype == DType::Bool => partition::lower(self, e),
+            Some(count) => insertion::lower(self, e, count),
+            None => selection::lower(self, e),
+        }
     }
 }
 
-fn element(b: &mut Builder, array: Var, position: Var) -> Access {
-    Access::at(b.step(array, position, 8), 0)
-}
-
-fn read(b: &mut Builder, array: Var, position: Var) -> Var {
-    let place = element(b, array, position);
-    b.load(Type::I64, place)
-}
-
-/// Merges the sorted runs `start..middle` and `middle..end` of `from` into `to`.
-fn merge(b: &mut Builder, keys: Var, (from, to): (Var, Var), [start, middle, end]: [Var; 3]) {
-    b.for_loop(start..end, 1, (start, middle), |b, next, (left_head, right_head)| {
-        let last = b.plus(end, -1);
-        // An exhausted run still reads something valid, which is then not taken.
-        let [left, right] = [left_head, right_head].map(|head| {
-            let head = b.min(head, last);
-            read(b, from, head)
-        });
-        let (left_key, right_key) = (read(b, keys, left), read(b, keys, right));
-        let left_first = b.compare(CompareOp::Le, left_key, right_key);
-        let right_done = b.compare(CompareOp::Eq, right_head, end);
-        let preferred = b.or(left_first, right_done);
-        let left_remains = b.compare(CompareOp::Lt, left_head, middle);
-        let takes_left = b.and(preferred, left_remains);
-        let (place, taken) = (element(b, to, next), b.select(takes_left, left, right));
-        b.store(place, taken);
-        let (left_next, right_next) = (b.plus(left_head, 1), b.plus(right_head, 1));
-        (b.select(takes_left, left_next, left_head), b.select(takes_left, right_head, right_next))
-    });
+/// Element `index` of an array of `size` bytes each.
+fn element(b: &mut Builder, array: Var, index: Var, size: usize) -> Access {
+    Access::at(b.step(array, index, size as i64), 0)
 }

@@ -6,6 +6,7 @@ mod fusion;
 mod layouts;
 mod loops;
 mod math;
+mod ordered;
 mod outliers;
 mod products;
 

@@ -1,7 +1,7 @@
 //! The operators of object detectors: choosing boxes, and pooling inside them.
 
 use tensorkiln_ir::graph::Reduction;
-use tensorkiln_ir::{DType, Dim, Result, Scalar, Value};
+use tensorkiln_ir::{DType, Dim, Op, Result, Value};
 use tensorkiln_ops::Builder;
 
 use super::indexing::{select, zeros};
@@ -19,67 +19,47 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("RoiAlign", |b, n| as_float(b, n, |b, x| roi_align(b, n, x))),
 ];
 
-/// The (low, high) edges of each box along each of the two axes, each as `[batch, 1, box]`.
-fn edges(b: &mut Builder, node: &Node, boxes: Value) -> Result<[[Value; 2]; 2]> {
-    let columns = b.transpose(boxes, 1, 2).and_then(|boxes| b.coerce_axis(boxes, 1, &4.into()))?;
-    let [p, q, r, s] = equal_pieces(b, columns, 1)?.map(of);
-    let centred = node.flag("center_point_box", false)?;
-    let mut side = |first: Formula, second: Formula| -> Result<[Value; 2]> {
-        let (low, high) = match centred {
-            true => (&first - &second / 2.0, &first + &second / 2.0),
-            false => (first.min(&second), first.max(&second)),
-        };
-        Ok([low.build(b)?, high.build(b)?])
-    };
-    Ok([side(p, r)?, side(q, s)?])
+/// `[count, 4]` boxes as the node gives them, as (low, high) along one axis and then the other.
+fn edges(b: &mut Builder, boxes: Value, centred: bool) -> Result<Value> {
+    let [p, q, r, s] = equal_pieces(b, boxes, 1)?.map(of);
+    let sides = [(p, r), (q, s)].map(|(first, second)| match centred {
+        true => [&first - &second / 2.0, &first + &second / 2.0],
+        false => [first.min(&second), first.max(&second)],
+    });
+    let edges = sides.iter().flatten().map(|edge| edge.build(b)).collect::<Result<Vec<_>>>()?;
+    b.concat(&edges, 1)
 }
 
-/// Each pass picks the best live box of every class of every image, and strikes out its overlaps.
+/// Only the boxes whose scores pass are sorted, by image and class and then by score, and compared.
 fn suppress(b: &mut Builder, node: &Node) -> Result<Value> {
-    let (boxes, scores) = (node.input(0)?, node.input(1)?);
-    let shape @ [batch, classes, count] = &shape_of(b, scores)?;
+    let (boxes, scores) = (b.cast(node.input(0)?, DType::F32)?, node.input(1)?);
+    let [batch, classes, count] = &shape_of(b, scores)?;
     let boxes = b.coerce(boxes, &[batch.clone(), count.clone(), 4.into()])?;
     let mut setting = |at| node.filled(b, at)?.map(|x| b.reshape(x, &[])).transpose();
     let (most, overlap, least) = (setting(2)?, setting(3)?, setting(4)?);
-    let most = most.map_or(of(0), of).clamp(0, count).build(b)?;
-    let most = known::size(b, most, Some(count.clone()))?;
-    let sides = edges(b, node, boxes)?;
-    if most.is_at_most(0) {
+    let (most, centred) =
+        (most.map_or(of(0), of).cast(DType::I64).build(b)?, node.flag("center_point_box", false)?);
+    if known::as_size(b, most).is_some_and(|most| most.is_at_most(0)) || b.ty(scores).count() == 0 {
         return zeros(b, DType::I64, &[Dim::ZERO, 3.into()]);
     }
+    let scores = b.reshape(scores, &[b.ty(scores).count()])?;
     let live = least.map_or(of(scores).eq(scores), |least| of(scores).gt(least)).build(b)?;
-    let picks =
-        b.full(Scalar::from_i64(DType::I64, -1), &[batch.clone(), classes.clone(), most.clone()])?;
-    let any = |b: &mut Builder, live| b.reduce(Reduction::Max, live, &[0, 1, 2], false);
-    let start = any(b, live)?;
-    let results =
-        iterate::iterate(b, Some(&most), Some(start), &[live, picks], &mut |b, at, carried| {
-            let (live, positions) = (of(carried[0]), b.iota_along(shape, 2)?);
-            let ranked = live.select(scores, f64::NEG_INFINITY).build(b)?;
-            let leads = &live & of(ranked).eq(b.reduce(Reduction::Max, ranked, &[2], true)?);
-            let candidates = leads.select(positions, count).build(b)?;
-            let best = of(b.reduce(Reduction::Min, candidates, &[2], true)?);
-            let (place, pick) =
-                (best.min(count - 1).build(b)?, best.lt(count).select(&best, -1).build(b)?);
-            let (mut shared, mut own_area, mut best_area) = (of(1.0), of(1.0), of(1.0));
-            for [low, high] in sides {
-                let mut chosen = |edge| {
-                    b.broadcast_to(edge, shape).and_then(|all| b.gather_along(all, place, 2))
-                };
-                let (best_low, best_high) = (chosen(low)?, chosen(high)?);
-                shared = shared * (of(high).min(best_high) - of(low).max(best_low)).max(0.0);
-                (own_area, best_area) =
-                    (own_area * (of(high) - low), best_area * (of(best_high) - best_low));
-            }
-            let covered =
-                (&shared / (own_area + best_area - &shared)).gt(overlap.map_or(of(0.0), of));
-            let live = (live & !covered & best.ne(positions)).build(b)?;
-            let picks = b.update_slice(carried[1], pick, &[Dim::ZERO, Dim::ZERO, at.clone()])?;
-            Ok(Pass { again: Some(any(b, live)?), carried: vec![live, picks], stacked: Vec::new() })
-        })?;
-    let places = b.ge(results[1], 0).and_then(|made| b.nonzero(made))?;
-    let mut columns = (0..3).map(|axis| select(b, places, 0, axis)).collect::<Result<Vec<_>>>()?;
-    columns[2] = b.gather(results[1], &columns)?;
+    let mut places = b.compact(live)?;
+    let by_score = b.gather(scores, &[places]).and_then(|own| b.argsort(own, 0, true))?;
+    places = b.gather(places, &[by_score])?;
+    if !(batch * classes).is_at_most(1) {
+        let by_group =
+            (of(places) / count).build(b).and_then(|groups| b.argsort(groups, 0, false))?;
+        places = b.gather(places, &[by_group])?;
+    }
+    let groups = (of(places) / count).build(b)?;
+    let own = [(of(groups) / classes).build(b)?, (of(places) - of(groups) * count).build(b)?];
+    let candidates = b.gather(boxes, &own).and_then(|boxes| edges(b, boxes, centred))?;
+    let overlap = overlap.map_or(of(0.0), of).cast(DType::F32).build(b)?;
+    let kept = b.push(Op::Suppress, &[candidates, groups, overlap, most])?;
+    let kept = of(b.compress(places, kept, 0)?);
+    let columns = [&kept / (classes * count), &kept / count % classes, &kept % count];
+    let columns = columns.iter().map(|column| column.build(b)).collect::<Result<Vec<_>>>()?;
     b.stack(&columns, 1)
 }
 
@@ -141,29 +121,36 @@ fn roi_pool(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let ([_, _, height, width], [count, _]) = (shape_of(b, x)?, shape_of(b, rois)?);
     node.required_ints("pooled_shape")?;
     let (bins, scale) = (node.counts("pooled_shape", 2)?, node.float("spatial_scale", 1.0)?);
+    let image = b.move_axis(x, 1, 3)?;
     let results = iterate::counted(b, &count, &[], &mut |b, at, _| {
         let roi = iterate::element(b, rois, 0, at)?;
         let source = select(b, roi, 0, 0).and_then(|source| b.cast(source, DType::I64))?;
-        let mut peaks = b.gather(x, &[source])?;
-        // Each round pools the last axis, and puts its bins before the other spatial axis.
-        for (axis, size) in [(1, &width), (0, &height)] {
+        // The pixels are [bin row, bin column, row, column]. A shorter bin repeats its last.
+        let (mut pixels, mut filled) = (vec![source], of(b.scalar(DType::Bool, 1.0)?));
+        for (axis, size) in [&height, &width].into_iter().enumerate() {
             let mut edge = |at: usize| select(b, roi, 0, at).map(|x| of(x) * scale);
             let rounded = |x: Formula| x.lt(0.0).select((&x - 0.5).ceil(), (&x + 0.5).floor());
             let (start, end) = (rounded(edge(2 - axis)?), rounded(edge(4 - axis)?));
-            let (bin, grid) =
-                ((end - &start + 1.0).max(1.0) / bins[axis], [bins[axis].into(), size.clone()]);
-            let (step, pixel) = (
-                of(b.iota_along(&grid, 0)?).cast(dtype),
-                of(b.iota_along(&grid, 1)?).cast(dtype) - start,
-            );
-            let inside = pixel.ge((&step * &bin).floor()) & pixel.lt(((step + 1.0) * bin).ceil());
-            let candidates = inside.select(b.unsqueeze(peaks, 2)?, f64::NEG_INFINITY).build(b)?;
-            peaks = b
-                .reduce(Reduction::Max, candidates, &[3], false)
-                .and_then(|x| b.transpose(x, 1, 2))?;
+            let bin = (end - &start + 1.0).max(1.0) / bins[axis];
+            let mut steps =
+                |count: &Dim, axis| b.iota(count).and_then(|all| b.along_axis(all, axis, 4));
+            let step = of(steps(&bins[axis].into(), axis)?).cast(dtype);
+            let [low, high] = [(&step * &bin).floor(), ((step + 1.0) * bin).ceil()]
+                .map(|offset| (offset + &start).cast(DType::I64).clamp(0, size));
+            let lengths = (&high - &low).build(b)?;
+            let longest =
+                of(b.reduce(Reduction::Max, lengths, &[0, 1, 2, 3], false)?).max(0).build(b)?;
+            let longest = known::size(b, longest, Some(size.clone()))?;
+            let taps = b.iota(&longest).and_then(|taps| b.along_axis(taps, 2 + axis, 4))?;
+            pixels.push((low + taps).min(high - 1).clamp(0, size - 1).build(b)?);
+            filled = filled & of(lengths).gt(0);
         }
-        let pooled = of(peaks).eq(f64::NEG_INFINITY).select(0.0, peaks).build(b)?;
+        let peaks = b
+            .gather(image, &pixels)
+            .and_then(|all| b.reduce(Reduction::Max, all, &[2, 3], false))?;
+        let filled = filled.build(b).and_then(|filled| b.squeeze(filled, 3))?;
+        let pooled = (of(filled) & of(peaks).ne(f64::NEG_INFINITY)).select(peaks, 0.0).build(b)?;
         Ok(Pass { again: None, carried: Vec::new(), stacked: vec![pooled] })
     })?;
-    Ok(results[0])
+    b.move_axis(results[0], 3, 1)
 }

@@ -7,6 +7,7 @@ mod elements;
 mod movement;
 mod node;
 mod sums;
+mod suppress;
 
 use rustc_hash::FxHashMap;
 

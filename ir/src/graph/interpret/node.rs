@@ -1,5 +1,6 @@
 //! One node, on known operands.
 
+use super::suppress::suppress;
 use super::{movement, sums};
 use crate::graph::{Op, TensorType};
 use crate::{Array, DType, Dim, Error, Result, Scalar, bail, ensure};
@@ -53,6 +54,9 @@ pub fn evaluate(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Array> 
             movement::scatter(data, updates, indices, *reduction)?
         }
         (Op::ArgSort { descending }, [x]) => movement::arg_sort(x, *descending)?,
+        (Op::Suppress, &[boxes, groups, threshold, most]) => {
+            suppress(boxes, groups, threshold, most)?
+        }
         (Op::Reduce(reduction, axes), [x]) => sums::reduce(x, *reduction, axes, shape)?,
         (Op::Scan(reduction), [x]) => sums::scan(x, *reduction),
         (Op::MatMul { accumulator }, [a, b]) => sums::matmul(a, b, *accumulator, shape),
