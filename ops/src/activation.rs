@@ -80,8 +80,13 @@ impl Builder {
     /// `x * tanh(softplus(x))`.
     pub fn mish(&mut self, x: Value) -> Result<Value> {
         self.widened(x, |b, x| {
-            let soft = b.softplus(x)?;
-            let gate = b.tanh(soft)?;
+            // The gate is `n / (n + 2)` for `n = e^x (e^x + 2)`, and is 1 from 20 on.
+            let held = b.min(x, 20.0)?;
+            let grown = b.exp(held)?;
+            let factor = b.add(grown, 2.0)?;
+            let numerator = b.mul(grown, factor)?;
+            let denominator = b.add(numerator, 2.0)?;
+            let gate = b.div(numerator, denominator)?;
             b.mul(x, gate)
         })
     }

@@ -18,6 +18,7 @@ mod inline;
 mod normalize;
 mod product;
 mod reduce;
+mod search;
 mod view;
 
 pub use builder::Builder;

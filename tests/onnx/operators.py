@@ -49,8 +49,14 @@ def pools() -> Iterator[Case]:
         yield "pool", model(IMAGE, RESULT, body), IMAGES
         body = f"y, at = MaxPool <{window}, storage_order = {ceil}> (x)"
         yield "pool", model(IMAGE, f"{RESULT}, int64[] at", body), IMAGES
+    for operator in ["MaxPool <", "AveragePool <", "AveragePool <count_include_pad = 1, "]:
+        large = "kernel_shape = [5, 7], strides = [2, 1], pads = [2, 3, 1, 3], ceil_mode = 1"
+        yield "pool", model(IMAGE, RESULT, f"y = {operator}{large}> (x)"), IMAGES
+    for stride, dilation, blocks in [([1, 1], 1, 7 * 8), ([3, 2], 1, 3 * 4), ([4, 5], 1, 2 * 2), ([1, 1], 2, 5 * 6)]:
+        body = f"y = Col2Im <strides = {stride}, dilations = {[dilation] * 2}, pads = [1, 0, 1, 0]> (x, image, block)"
+        yield "col2im", model(f"float[n, 18, {blocks}] x", RESULT, body, image=[7, 10], block=[3, 3]), IMAGES
     body = "y = MaxRoiPool <pooled_shape = [2, 3], spatial_scale = 0.5> (x, rois)"
-    rois = [[0.0, 1, 2, 9, 11], [0, 4, 4, 4, 4], [0, 6, 0, 30, 30]]
+    rois = [[0.0, 1, 2, 9, 11], [0, 4, 4, 4, 4], [0, 6, 0, 30, 30], [0, -9, -9, -5, 3]]
     yield "roi_pool", model(IMAGE, RESULT, body, rois=rois), IMAGES
     for ratio in [0, 2]:
         setting = f"output_height = 2, output_width = 3, sampling_ratio = {ratio}"
@@ -90,7 +96,8 @@ def resizes() -> Iterator[Case]:
 def movements() -> Iterator[Case]:
     for mode in ["constant", "reflect", "edge", "wrap"]:
         body = f'y = Pad <mode = "{mode}"> (x, pads)'
-        yield "pad", model(IMAGE, RESULT, body, pads=[0, 1, 3, 2, 0, 0, 1, 4]), IMAGES
+        for image in [IMAGE, "float[n, 4, 5, 6] x"]:
+            yield "pad", model(image, RESULT, body, pads=[0, 1, 3, 2, 0, 0, 1, 4]), IMAGES
     graph = model(f"{IMAGE}, int64[8] pads", RESULT, "y = Pad (x, pads)")
     yield "pad", graph, [{**IMAGES[0], "pads": [0, -1, 3, 2, 1, 0, -2, 0]}]
     inputs = f"{IMAGE}, int64[2] starts, int64[2] ends"
@@ -111,9 +118,28 @@ def movements() -> Iterator[Case]:
         body = f'y = Einsum <equation = "{equation}"> (x, {other})'
         yield "einsum", model(IMAGE, RESULT, body, f=(4, 3)), IMAGES
     yield "det", model("float[n, w, w] x", RESULT, "y = Det (x)"), IMAGES
+    for shape in ["1, 1", "n, 2, 2", "9, 3, 3", "n, 3, 11, 11", "2, 7, 7"]:
+        yield "det", model(f"float[{shape}] x", RESULT, "y = Det (x)"), IMAGES
     body = "y = NonMaxSuppression (boxes, scores, most, overlap, least)"
     inputs = "float[n, 40, 4] boxes, float[n, 3, 40] scores"
     yield "suppress", model(inputs, "int64[] y", body, most=[9], overlap=[0.2], least=[0.1]), IMAGES
+
+
+def n_grams() -> Iterator[Case]:
+    pool = [4, -2, 9, *[1, 1, 4, 1, 1, 0, 0, 4], *[1, 0, 4, 2, 2, 2, 4, 1, 1]]
+    places = [3, 0, 9, 1, 2, 4, 5, 8, 7, 6]
+    for least, most, skips in [(1, 3, 0), (2, 3, 2), (3, 3, 40), (1, 1, 1)]:
+        setting = f"min_gram_length = {least}, max_gram_length = {most}, max_skip_count = {skips}"
+        setting += f", ngram_counts = [0, 3, 11], ngram_indexes = {places}, pool_int64s = {pool}"
+        body = f'y = TfIdfVectorizer <mode = "TF", {setting}> (x)'
+        rows = [{"x": RANDOM.integers(-2, 5, shape)} for shape in [(3, 60), (2, 1), (1, 3)]]
+        yield "tf_idf", model("int64[n, w] x", RESULT, body), rows
+    # Only the classes that have a chance are drawn, and each of those is.
+    body = """drawn = Multinomial <sample_size = 500> (x) one = Cast <to = 1> (drawn)
+        low = ReduceMin (one, along) high = ReduceMax (one, along) y = Concat <axis = 1> (low, high)"""
+    for width, axis in [(1, "w"), (7, "7"), (8, "8"), (37, "w")]:
+        logits = np.where(abs(np.arange(width) - np.arange(width)[:, None]) < 2, 0, -1e9)
+        yield "multinomial", model(f"float[n, {axis}] x", RESULT, body, along=[1]), [{"x": logits}]
 
 
 def signals() -> Iterator[Case]:
@@ -136,6 +162,7 @@ def recurrences() -> Iterator[Case]:
         inputs = "float[w, n, 3] x, int32[n] lengths, float[2, n, 5] first"
         shapes = {"f": (2, gates * 5, 3), "r": (2, gates * 5, 5), "c": (2, gates * 10)}
         sizes = [{"w": 6, "n": 3, "lengths": [6, 1, 4]}, {"w": 1, "n": 1, "lengths": [1]}]
+        sizes += [{"w": 7, "n": 2, "lengths": [2, 4]}]
         yield name.lower(), model(inputs, f"{RESULT}, float[] last", body, 21, **shapes), sizes
 
 
@@ -252,7 +279,7 @@ def attentions() -> Iterator[Case]:
 
 if __name__ == "__main__":
     families = [convolutions, pools, resizes, movements, signals, recurrences, loops, integers]
-    families += [attentions, grouped_queries, cross_attentions, partial_rotations]
+    families += [n_grams, attentions, grouped_queries, cross_attentions, partial_rotations]
     for family in [*families, sequences, slices, ranks, small_pools, long_transforms]:
         for number, (name, graph, sizes) in enumerate(family()):
             write(

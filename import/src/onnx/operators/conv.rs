@@ -159,6 +159,25 @@ fn causal(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
 }
 
 /// Adds each element of each block to its place in the padded image.
+/// Blocks that overlap more than this along an axis are scattered instead of added in layers.
+const MOST_OVERLAPS: usize = 16;
+
+/// Joins the axes (tap, step) at `axis` into one of `size`, adding up what meets at `step * stride + tap`.
+fn overlap_add(b: &mut Builder, x: Value, axis: usize, stride: usize, size: &Dim) -> Result<Value> {
+    let (taps, layers) = (b.size(x, axis)?, b.size(x, axis)?.ceil_div(stride));
+    let (steps, total) = (b.size(x, axis + 1)?, size.ceil_div(stride));
+    let x = b.pad(x, axis, &Dim::ZERO, &(&layers * stride - taps), 0.0)?;
+    let mut sum = b.scalar(b.dtype(x), 0.0)?;
+    for layer in 0..known::fixed(b, "a block's size", &layers)? {
+        let own = b.narrow(x, axis, layer * stride, stride)?;
+        let moved = b.pad(own, axis + 1, &layer.into(), &(&total - &steps - layer), 0.0)?;
+        sum = b.add(sum, moved)?;
+    }
+    let (sum, mut shape) = (b.transpose(sum, axis, axis + 1)?, b.shape(x));
+    shape.splice(axis..axis + 2, [total * stride]);
+    b.reshape(sum, &shape).and_then(|whole| b.narrow(whole, axis, 0, size))
+}
+
 fn col_to_im(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, image) = (node.input(0)?, known::sizes(b, node.input(1)?)?);
     let taps: Vec<Dim> = known::ints(b, node.input(2)?)?.into_iter().map(Dim::from).collect();
@@ -172,15 +191,29 @@ fn col_to_im(b: &mut Builder, node: &Node) -> Result<Value> {
     let blocks: Vec<Dim> = taps.iter().cloned().chain((0..taps.len()).map(steps)).collect();
     let x = b.coerce_axis(x, 1, &(&channels * Dim::product(&taps)))?;
     let shape = [&[batch, channels], &blocks[..]].concat();
-    let mut places = vec![b.iota_along(&shape, 0)?, b.iota_along(&shape, 1)?];
-    for (at, axis) in axes.iter().enumerate() {
-        let (tap, step) =
-            (b.iota_along(&shape, 2 + at)?, b.iota_along(&shape, 2 + taps.len() + at)?);
-        places.push((of(tap) * axis.dilation + of(step) * axis.stride).build(b)?);
-    }
-    let (x, empty) =
-        (b.reshape(x, &shape)?, zeros(b, b.dtype(x), &[&shape[..2], &padded].concat())?);
-    let sums = b.scatter(empty, &places, x, Some(Reduction::Sum))?;
+    let x = b.reshape(x, &shape)?;
+    let overlaps_little = |(taps, axis): (&Dim, &Sliding)| {
+        axis.dilation == 1
+            && Dim::ONE.is_at_most(taps)
+            && taps.is_at_most(MOST_OVERLAPS * axis.stride)
+    };
+    let sums = if taps.iter().zip(&axes).all(overlaps_little) {
+        let mut all = axes.iter().zip(&padded).enumerate();
+        all.try_fold(x, |x, (at, (axis, size))| {
+            let beside = b.move_axis(x, 2 + at, 1 + taps.len())?;
+            overlap_add(b, beside, 1 + taps.len(), axis.stride, size)
+                .and_then(|sums| b.move_axis(sums, 1 + taps.len(), 2 + at))
+        })?
+    } else {
+        let mut places = vec![b.iota_along(&shape, 0)?, b.iota_along(&shape, 1)?];
+        for (at, axis) in axes.iter().enumerate() {
+            let (tap, step) =
+                (b.iota_along(&shape, 2 + at)?, b.iota_along(&shape, 2 + taps.len() + at)?);
+            places.push((of(tap) * axis.dilation + of(step) * axis.stride).build(b)?);
+        }
+        let empty = zeros(b, b.dtype(x), &[&shape[..2], &padded].concat())?;
+        b.scatter(empty, &places, x, Some(Reduction::Sum))?
+    };
     let mut crops = (2..).zip(axes.iter().zip(image));
     crops.try_fold(sums, |x, (at, (axis, size))| b.narrow(x, at, &axis.padding.0, size))
 }

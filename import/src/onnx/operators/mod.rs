@@ -7,6 +7,7 @@ mod attention;
 mod branch;
 mod carry;
 mod detection;
+mod determinant;
 mod microsoft;
 mod packing;
 mod recurrent;
@@ -60,6 +61,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("", branch::OPERATORS),
     ("", conv::OPERATORS),
     ("", detection::OPERATORS),
+    ("", determinant::OPERATORS),
     ("", einsum::OPERATORS),
     ("", elementwise::OPERATORS),
     ("", generate::OPERATORS),

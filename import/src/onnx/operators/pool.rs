@@ -90,8 +90,27 @@ impl Pool {
 
     fn reduce(&self, b: &mut Builder, reduction: Reduction, x: Value) -> Result<Value> {
         let identity = b.constant(Array::scalar(reduction.identity(b.dtype(x))))?;
-        let windows = self.windows(b, x, identity.into())?;
-        b.reduce(reduction, windows, &self.tap_axes(), false)
+        if !self.is_worth_separating() {
+            let windows = self.windows(b, x, identity.into())?;
+            return b.reduce(reduction, windows, &self.tap_axes(), false);
+        }
+        (2..).zip(&self.axes).try_fold(x, |x, (axis, Sliding { padding, .. })| {
+            let padded = b.pad(x, axis, &padding.0, &padding.1, identity)?;
+            let windows = self.slide(b, padded, axis, axis - 2)?;
+            b.reduce(reduction, windows, &[axis + 1], false)
+        })
+    }
+
+    /// Whether one axis after another takes fewer steps for each result than whole windows do.
+    fn is_worth_separating(&self) -> bool {
+        // The cost of storing a partial result and loading it again, in taps.
+        const STORING: f64 = 2.0;
+        let (mut whole, mut separate) = (1.0, 0.0);
+        for (taps, axis) in self.taps.iter().zip(&self.axes) {
+            let taps = taps.as_const().unwrap_or(1) as f64;
+            (whole, separate) = (whole * taps, separate * axis.stride as f64 + taps + STORING);
+        }
+        separate < whole
     }
 
     /// `[batch, channel, position, tap, position, tap..]`.

@@ -1,15 +1,13 @@
-//! Matrix products, and the determinant.
+//! Matrix products.
 
-use tensorkiln_ir::{DType, Dim, Result, Scalar, Value, ensure};
+use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
 use tensorkiln_ops::Builder;
 
-use super::iterate::{self, Pass};
-use super::{Operator, as_float, one};
+use super::{Operator, one};
 use crate::onnx::formula::of;
 use crate::onnx::node::{Node, shape_of};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Det", |b, n| as_float(b, n, determinant)),
     // The bias always broadcasts.
     one("Gemm", gemm).ignoring(&["broadcast"]),
     one("GroupedMatMul", grouped).note("Copies the chosen matrix for each row"),
@@ -61,30 +59,4 @@ fn grouped(b: &mut Builder, node: &Node) -> Result<Value> {
         Some(bias) => b.gather(bias, &[groups]).and_then(|bias| b.add(product, bias)),
         None => Ok(product),
     }
-}
-
-/// By Gaussian elimination, with the greatest pivot of each column.
-fn determinant(b: &mut Builder, x: Value) -> Result<Value> {
-    let (down, across, shape) = (b.axis(x, -2)?, b.axis(x, -1)?, b.shape(x));
-    let x = b.coerce_axis(x, across, &shape[down])?;
-    let one =
-        b.full(Scalar::from_i64(b.dtype(x), 1), &[&shape[..down], &[Dim::ONE, Dim::ONE]].concat())?;
-    if shape[down].is_at_most(0) {
-        return b.reshape(one, &shape[..down]);
-    }
-    let rows = of(b.iota(&shape[down]).and_then(|rows| b.unsqueeze(rows, 1))?);
-    let results = iterate::counted(b, &shape[down], &[x, one], &mut |b, at, carried| {
-        let column = b.narrow(carried[0], across, at, 1)?;
-        let sizes = rows.ge(at).select(of(column).abs(), -1.0).build(b)?;
-        let best = of(b.argmax(sizes, down, true)?);
-        let order = rows.eq(at).select(&best, rows.eq(&best).select(at, &rows)).build(b)?;
-        let order = b.broadcast_to(order, &b.shape(x))?;
-        let x = b.gather_along(carried[0], order, down)?;
-        let (row, column) = (b.narrow(x, down, at, 1)?, b.narrow(x, across, at, 1)?);
-        let pivot = of(b.narrow(row, across, at, 1)?);
-        let factors = (rows.gt(at) & pivot.ne(0.0)).select(of(column) / &pivot, 0.0);
-        let total = of(carried[1]) * best.eq(at).select(&pivot, -pivot.clone());
-        Ok(Pass::carrying(vec![(of(x) - factors * row).build(b)?, total.build(b)?]))
-    })?;
-    b.reshape(results[1], &shape[..down])
 }

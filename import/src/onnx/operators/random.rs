@@ -103,13 +103,13 @@ fn bernoulli(b: &mut Builder, node: &Node) -> Result<Value> {
 fn multinomial(b: &mut Builder, node: &Node) -> Result<Value> {
     let logits = b.cast(node.input(0)?, DType::F64)?;
     let [batch, classes] = shape_of(b, logits)?;
-    b.require(Condition::AtMost(Dim::ONE, classes), "there are no classes to choose from")?;
-    let weights = b.softmax(logits, 1)?;
+    let message = "there are no classes to choose from";
+    b.require(Condition::AtMost(Dim::ONE, classes.clone()), message)?;
+    let weights = (of(logits) - b.reduce(Reduction::Max, logits, &[1], true)?).exp().build(b)?;
     let totals = b.cumsum(weights, 1)?;
-    let totals = b.unsqueeze(totals, 1)?;
-    let whole = b.reduce(Reduction::Max, totals, &[2], true)?;
-    let shape = [batch, node.count("sample_size", Some(1))?.into(), Dim::ONE];
-    let draws = of(uniform(b, node, &shape, DType::F64, 0)?) * whole;
-    let passed = of(totals).le(draws).cast(node.dtype("dtype")?.unwrap_or(DType::I32)).build(b)?;
-    b.sum(passed, &[2], false)
+    let whole = b.narrow(totals, 1, classes - 1, 1)?;
+    let shape = [batch, node.count("sample_size", Some(1))?.into()];
+    let draws = (of(uniform(b, node, &shape, DType::F64, 0)?) * whole).build(b)?;
+    let passed = b.search_sorted(totals, draws)?;
+    b.cast(passed, node.dtype("dtype")?.unwrap_or(DType::I32))
 }

@@ -1,6 +1,6 @@
 //! `RNN`, `GRU` and `LSTM`. The input's share of every step is one large product before the loop.
 
-use tensorkiln_ir::graph::Condition;
+use tensorkiln_ir::graph::{Condition, Reduction};
 use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
@@ -11,6 +11,7 @@ use super::quantize::{Quantized, dynamic_matmul};
 use super::slicing::equal_pieces;
 use super::{Operator, many, widen};
 use crate::onnx::formula::{Formula, of};
+use crate::onnx::known;
 use crate::onnx::node::{Node, shape_of};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -255,6 +256,15 @@ fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
         .optional(4)?
         .map(|lengths| b.coerce(lengths, std::slice::from_ref(&batch)))
         .transpose()?;
+    // No step is made past the end of the longest sequence.
+    let (mut x, time_steps) = (x, b.size(x, 0)?);
+    if let Some(lengths) = lengths.filter(|_| !time_steps.is_at_most(1)) {
+        let longest =
+            b.as_indices(lengths).and_then(|all| b.reduce(Reduction::Max, all, &[0], false))?;
+        let steps = of(longest).clamp(0, &time_steps).build(b)?;
+        let steps = known::size(b, steps, Some(time_steps.clone()))?;
+        x = b.narrow(x, 0, 0, steps)?;
+    }
     let mut results = Vec::new();
     for (direction, &backwards) in directions.iter().enumerate() {
         let own = |b: &mut Builder, all: Value, shape: &[Dim]| {
@@ -306,7 +316,8 @@ fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
             }
         }
         if let Some(hidden) = own.get_mut(initial.len()) {
-            *hidden = reversed(b, *hidden)?;
+            let (made, missing) = (reversed(b, *hidden)?, &time_steps - b.size(x, 0)?);
+            *hidden = b.pad(made, 0, &Dim::ZERO, &missing, 0.0)?;
         }
         results.push(own);
     }

@@ -32,6 +32,8 @@ struct Stretch {
     ratio: (Formula, Formula),
     /// The scale, if it is known to be a whole number.
     factor: Option<i64>,
+    /// Whether the axis is known to get shorter.
+    shrinks: bool,
     /// The region of interest's start and end.
     region: Option<[Formula; 2]>,
 }
@@ -107,7 +109,15 @@ fn stretches(b: &mut Builder, node: &Node, transform: &str) -> Result<Vec<Stretc
                 factor.map_or_else(|| known::size(b, to, None), |factor| Ok(&from * factor))?;
             (to, (real(entry), real(1.0)), factor)
         };
-        all.push(Stretch { axis, from, to, ratio, factor, region: None });
+        let shrinks = match b.as_uniform(entry).filter(|_| !by_sizes) {
+            Some(scale) => scale.to_f64() < 1.0,
+            // A fixed size for an image of any size is how a model's input is made.
+            None => {
+                to.is_at_most(&from)
+                    || by_sizes && to.as_const().is_some() && from.as_const().is_none()
+            }
+        };
+        all.push(Stretch { axis, from, to, ratio, factor, shrinks, region: None });
     }
     let policy =
         node.choice("keep_aspect_ratio_policy", &["stretch", "not_larger", "not_smaller"])?;
@@ -248,7 +258,10 @@ fn resize(b: &mut Builder, node: &Node) -> Result<Value> {
     let (mut x, mut outside) =
         (if mode == "nearest" { input } else { widen(b, input)? }, Vec::new());
     let is_shifted = transform == "tf_half_pixel_for_nn";
-    for stretch in stretches(b, node, transform)?.iter().rev() {
+    // The last axis costs most for each element, so it goes when the tensor is smallest.
+    let mut stretches = stretches(b, node, transform)?;
+    stretches.sort_by_key(|it| if it.shrinks { (0, it.axis) } else { (1, usize::MAX - it.axis) });
+    for stretch in &stretches {
         if stretch.factor == Some(1) && (!is_shifted || stretch.axis < 2) {
             continue;
         }

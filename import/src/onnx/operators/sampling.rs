@@ -76,16 +76,23 @@ pub(super) fn corners(
         "{} spatial axes are not supported",
         axes.len()
     );
+    // With the pixels along one axis, each read has one position to check.
+    let mut shape = b.shape(image);
+    let spatial = leading.len()..leading.len() + axes.len();
+    let sizes = shape[spatial.clone()].to_vec();
+    shape.splice(spatial, [Dim::product(&sizes)]);
+    let image = b.reshape(image, &shape)?;
     let corner = |mut choice: usize| {
-        let (mut indices, mut weight, mut inside) = (leading.to_vec(), of(1.0), None::<Formula>);
-        for taps in axes {
+        let (mut pixel, mut weight, mut inside) = (None::<Formula>, of(1.0), None::<Formula>);
+        for (taps, size) in axes.iter().zip(&sizes) {
             let tap = &taps[choice % taps.len()];
             choice /= taps.len();
-            indices.push(tap.index.build(b)?);
+            pixel = Some(pixel.map_or(tap.index.clone(), |outer| outer * size + &tap.index));
             weight = weight * &tap.weight;
             inside = inside.into_iter().chain(tap.inside.clone()).reduce(|a, b| a & b);
         }
-        let pixels = b.gather(image, &indices)?;
+        let pixel = pixel.unwrap_or(of(0)).build(b)?;
+        let pixels = b.gather(image, &[leading, &[pixel]].concat())?;
         let dtype = b.dtype(pixels);
         let mut column = |x: Formula| x.build(b).and_then(|x| b.unsqueeze(x, b.rank(x)));
         let term = of(pixels) * column(weight.cast(dtype))?;

@@ -219,6 +219,20 @@ fn pad(b: &mut Builder, node: &Node) -> Result<Value> {
                 let tail = b.slice(x, axis, &(&size - 2), -1, &after)?;
                 b.concat(&[head, x, tail], axis)?
             }
+            [Some(before), Some(after)]
+                if mode == "edge"
+                    && Dim::ONE.is_at_most(&size)
+                    && before.is_non_negative()
+                    && after.is_non_negative() =>
+            {
+                let mut repeated = |at: Dim, count: Dim| {
+                    let (edge, mut shape) = (b.narrow(x, axis, at, 1)?, b.shape(x));
+                    shape[axis] = count;
+                    b.broadcast_to(edge, &shape)
+                };
+                let parts = [repeated(Dim::ZERO, before)?, x, repeated(&size - 1, after)?];
+                b.concat(&parts, axis)?
+            }
             _ => pad_by_gather(b, x, axis, ends, mode, fill)?,
         };
     }
