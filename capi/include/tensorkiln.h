@@ -264,6 +264,62 @@ tk_error *tk_env_func_get(const char *name, tk_env_func **out);
 tk_error *tk_env_func_call(const tk_env_func *function, const tk_any *args, size_t count, tk_value **out);
 void tk_env_func_free(tk_env_func *function);
 
+/* ---- Language models, which a build without the default feature `language` lacks ---- */
+
+typedef struct tk_language_model tk_language_model;
+
+typedef struct tk_message {
+  const char *role; /* such as "system", "user" or "assistant" */
+  const char *content;
+} tk_message;
+
+/* Opens and compiles a Hugging Face folder or a GGUF file. context is the most tokens of a prompt and
+ * its answer, or 0 for the default. options may be NULL. */
+tk_error *tk_language_model_open(const char *path, size_t context, const tk_options *options,
+                                 tk_language_model **out);
+/* Each gives tokens as a vector of TK_U32: of a whole text, or of messages in the chat template. */
+tk_error *tk_language_model_encode(const tk_language_model *model, const char *text, tk_tensor **out);
+tk_error *tk_language_model_encode_chat(const tk_language_model *model, const tk_message *messages,
+                                        size_t count, tk_tensor **out);
+void tk_language_model_free(tk_language_model *model);
+
+typedef struct tk_sampling tk_sampling;
+
+/* The model's own settings, until they are set. */
+tk_error *tk_sampling_new(tk_sampling **out);
+/* Keys that take a number: temperature, top_k, top_p, min_p, seed, max_tokens, repetition_penalty,
+ * presence_penalty, frequency_penalty, logit_bias.ID and stop_token. Keys that take text: stop_text
+ * and json_schema. Each stop_token and stop_text is added to the earlier ones. */
+tk_error *tk_sampling_set(tk_sampling *sampling, const char *key, const char *value);
+void tk_sampling_free(tk_sampling *sampling);
+
+/* One context. It shares its model's weights, and may outlive the model's handle. */
+typedef struct tk_conversation tk_conversation;
+
+/* Gets each token, and the text that it adds, which also ends with a zero byte and lasts for the
+ * call. It returns 0 to go on. It must not throw, longjmp, or use the conversation. */
+typedef int32_t (*tk_token_callback)(void *context, uint32_t id, const char *text, size_t length);
+
+enum tk_end {
+  TK_END_CALLBACK, TK_END_STOP_TOKEN, TK_END_MAX_TOKENS, TK_END_CONTEXT_FULL, TK_END_STOP_TEXT,
+  TK_END_JSON_COMPLETE
+};
+
+tk_error *tk_conversation_new(const tk_language_model *model, tk_conversation **out);
+tk_error *tk_conversation_fork(const tk_conversation *conversation, tk_conversation **out);
+/* Makes the prompt the context, reusing the start that the two share, and generates what follows.
+ * Gives the tk_end. sampling and out may be NULL. */
+tk_error *tk_conversation_generate(tk_conversation *conversation, const uint32_t *prompt, size_t count,
+                                   const tk_sampling *sampling, tk_token_callback callback,
+                                   void *context, int32_t *out);
+/* Appends tokens to the context. */
+tk_error *tk_conversation_feed(tk_conversation *conversation, const uint32_t *tokens, size_t count);
+/* The logits that follow the last token. They last until the conversation changes. */
+tk_error *tk_conversation_logits(const tk_conversation *conversation, const float **out, size_t *count);
+/* Keeps the first length tokens. */
+tk_error *tk_conversation_rewind(tk_conversation *conversation, size_t length);
+void tk_conversation_free(tk_conversation *conversation);
+
 #ifdef __cplusplus
 }
 #endif

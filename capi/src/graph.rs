@@ -56,7 +56,7 @@ impl From<Graph> for CGraph {
 
 /// # Safety
 /// As for [`text`].
-unsafe fn path<'a>(path: *const c_char) -> Result<&'a Path> {
+pub unsafe fn path<'a>(path: *const c_char) -> Result<&'a Path> {
     #[cfg(unix)]
     {
         use std::os::unix::ffi::OsStrExt;

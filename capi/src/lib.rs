@@ -27,6 +27,8 @@ mod dlpack;
 mod env_func;
 mod function;
 mod graph;
+#[cfg(feature = "language")]
+mod language;
 mod options;
 mod tensor;
 mod types;

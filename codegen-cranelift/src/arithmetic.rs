@@ -168,6 +168,27 @@ impl Translator<'_> {
         self.builder.ins().iadd(products, sum)
     }
 
+    pub(crate) fn look_up(&mut self, bytes: Value, table: [u8; 16]) -> Value {
+        let words = std::array::from_fn(|word| u32::from_le_bytes(table.as_chunks().0[word]));
+        let [table, nibbles] =
+            [words, [0x0f0f_0f0f; 4]].map(|words| self.vector_constant(types::I8X16, words));
+        let bytes = self.cast(types::I8X16, bytes);
+        let places = self.builder.ins().band(bytes, nibbles);
+        let entries = if self.isa == Isa::Sse2 {
+            // It cannot shuffle bytes, so each entry is picked out in turn.
+            (0..16u32).fold(nibbles, |so_far, place| {
+                let entry = words[place as usize / 4] >> (place % 4 * 8) & 255;
+                let [place, entry] = [place, entry]
+                    .map(|it| self.vector_constant(types::I8X16, [it * 0x0101_0101; 4]));
+                let is_there = self.builder.ins().icmp(IntCC::Equal, places, place);
+                self.builder.ins().bitselect(is_there, entry, so_far)
+            })
+        } else {
+            self.builder.ins().swizzle(table, places)
+        };
+        self.cast(types::I32X4, entries)
+    }
+
     fn dot_halves(&mut self, [sum, a, b]: [Value; 3]) -> Value {
         let pairs = if self.isa.is_arm() || self.isa == Isa::Sse2 {
             let (a, b) = (self.even_and_odd(a, false), self.even_and_odd(b, true));

@@ -232,6 +232,7 @@ impl<'a> Translator<'a> {
             Inst::Extract(a, lane) => vec![self.extract(a, lane.into())],
             Inst::Insert(a, scalar, lane) => self.insert(a, scalar, lane.into()),
             Inst::Shuffle(a, b, ref lanes) => self.shuffle(a, b, lanes),
+            Inst::LookUp(a, table) => self.each([a], |this, [a]| this.look_up(a, table)),
             Inst::Dot(dot, sum, a, b) => self.each([sum, a, b], |this, parts| this.dot(dot, parts)),
             Inst::Load(ref access) => self.load(access, ty),
             Inst::Gather(memory, address, indices) => self.gather(memory, address, indices, ty),

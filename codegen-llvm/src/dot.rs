@@ -1,4 +1,4 @@
-//! Dot products of small integers, one register at a time.
+//! Dot products of small integers, and tables of them, one register at a time.
 
 use tensorkiln_ir::Isa;
 use tensorkiln_ir::kernel::Dot;
@@ -7,19 +7,59 @@ use crate::translate::{Operand, Translator, vector};
 
 impl Translator<'_> {
     pub(crate) fn dot(&mut self, dot: Dot, lanes: usize, operands: [Operand; 3]) -> Operand {
+        self.by_registers(lanes, operands, |this, width, parts| {
+            if dot == Dot::U8I8Halves {
+                this.dot_halves(width, parts)
+            } else if this.isa.is_arm() {
+                this.arm_dot(dot, parts)
+            } else {
+                this.x86_dot(dot, width, parts)
+            }
+        })
+    }
+
+    pub(crate) fn look_up(&mut self, lanes: usize, bytes: Operand, table: [u8; 16]) -> Operand {
+        self.by_registers(lanes, [bytes], |this, width, [words]| {
+            let ty = vector(4 * width, "i8");
+            let splat = |byte: u8| Operand::new(&ty, format!("splat (i8 {})", byte as i8));
+            let bytes = this.cast("bitcast", &words, &ty);
+            let places = this.apply("and", &bytes, &splat(15));
+            let name = match width {
+                _ if this.isa.is_arm() => Some("aarch64.neon.tbl1.v16i8"),
+                _ if this.isa == Isa::Sse2 => None,
+                4 => Some("x86.ssse3.pshuf.b.128"),
+                8 => Some("x86.avx2.pshuf.b"),
+                _ => Some("x86.avx512.pshuf.b.512"),
+            };
+            let entries = if let Some(name) = name {
+                let entries = (0..4 * width).map(|at| format!("i8 {}", table[at % 16] as i8));
+                let table = Operand::new(&ty, format!("<{}>", Vec::from_iter(entries).join(", ")));
+                this.intrinsic(&ty, name, &[&table, &places])
+            } else {
+                (0..).zip(table).fold(splat(0), |so_far, (place, entry)| {
+                    let test = format!("icmp eq {places}, {}", splat(place).name);
+                    let is_there = this.emit(&vector(4 * width, "i1"), format_args!("{test}"));
+                    this.emit(&ty, format_args!("select {is_there}, {}, {so_far}", splat(entry)))
+                })
+            };
+            this.cast("bitcast", &entries, &words.ty)
+        })
+    }
+
+    /// Joins what `each` makes of the registers of vectors of `i32`. It is told their lanes.
+    fn by_registers<const N: usize>(
+        &mut self,
+        lanes: usize,
+        operands: [Operand; N],
+        each: impl Fn(&mut Self, usize, [Operand; N]) -> Operand,
+    ) -> Operand {
         let width = self.isa.lanes().min(1 << lanes.trailing_zeros());
         let mut result = operands[0].clone();
         for first in (0..lanes).step_by(width) {
             let own = first..first + width;
             let parts =
                 operands.each_ref().map(|whole| self.shuffle("i32", [whole, whole], own.clone()));
-            let part = if dot == Dot::U8I8Halves {
-                self.dot_halves(width, parts)
-            } else if self.isa.is_arm() {
-                self.arm_dot(dot, parts)
-            } else {
-                self.x86_dot(dot, width, parts)
-            };
+            let part = each(self, width, parts);
             let spread = self.shuffle("i32", [&part, &part], (0..lanes).map(|lane| lane % width));
             let picks =
                 (0..lanes).map(|lane| if own.contains(&lane) { lanes + lane } else { lane });

@@ -328,6 +328,7 @@ impl Translator<'_> {
             Inst::Dot(dot, sum, a, b) => {
                 self.dot(dot, ty.lanes, [sum, a, b].map(|var| self.get(var)))
             }
+            Inst::LookUp(a, table) => self.look_up(ty.lanes, self.get(a), table),
             Inst::Load(ref access) => self.load(access, ty),
             Inst::Gather(memory, address, indices) => self.gather(memory, address, indices, ty),
             Inst::LoadVolatile(address) => {

@@ -46,7 +46,7 @@ pub fn compile(
     let fused = pass!(hooks, "fuse", fuse::fuse(&graph, layout, true)?);
     // Before lowering, since equal kernels are found by their records.
     let bound = pass!(hooks, "bind", bind::bind(fused)?);
-    let lowered = pass!(hooks, "lower", lower::lower(&bound, target, hooks.share)?);
+    let lowered = pass!(hooks, "lower", lower::lower(&bound, target, options, hooks.share)?);
     let program = pass!(hooks, "schedule", schedule::schedule(bound, lowered, options));
     Ok(pass!(hooks, "entry", entry::add_entry(program, target.cpu, options), .module))
 }
@@ -64,7 +64,7 @@ pub fn compile_for_each(
     let bound =
         pass!(hooks, "bind", bind::bind(pass!(hooks, "fuse", fuse::fuse(&graph, layout, true)?))?);
     let program = |target: &Target| {
-        let lowered = pass!(hooks, "lower", lower::lower(&bound, target, hooks.share)?);
+        let lowered = pass!(hooks, "lower", lower::lower(&bound, target, options, hooks.share)?);
         let program = pass!(hooks, "schedule", schedule::schedule(bound.clone(), lowered, options));
         Ok(pass!(hooks, "entry", entry::add_entry(program, target.cpu, options), .module))
     };
@@ -94,6 +94,6 @@ pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
     let (graph, options) =
         (optimize::isolate(&*optimize::split_long_nodes(graph)?)?, Options::default());
     let bound = bind::bind(fuse::fuse(&graph, &Layout::for_isa(target.cpu.isa), false)?)?;
-    let lowered = lower::lower(&bound, target, Hooks::default().share)?;
+    let lowered = lower::lower(&bound, target, &options, Hooks::default().share)?;
     Ok(entry::add_entry(schedule::schedule(bound, lowered, &options), target.cpu, &options))
 }

@@ -8,8 +8,8 @@ use tensorkiln_ir::{Dim, Result, Symbol, Target, ensure};
 
 use crate::bind::{Binding, Blueprint, BlueprintId, Bound};
 use crate::emit::{Emitter, KernelFrame, RoutineUse};
-use crate::options::Share;
 use crate::stage::Storage;
+use crate::{Options, Share};
 
 /// What a call must know of a kernel's function.
 pub struct KernelInfo {
@@ -34,11 +34,12 @@ impl std::fmt::Display for Lowered {
 }
 
 /// The functions of `bound`, which are lowered through `share`.
-pub fn lower(bound: &Bound, target: &Target, share: Share) -> Result<Lowered> {
+pub fn lower(bound: &Bound, target: &Target, options: &Options, share: Share) -> Result<Lowered> {
     let results: Vec<_> = bound.blueprints.keys().map(|_| OnceLock::new()).collect();
     share(results.len(), &|number| {
-        results[number]
-            .get_or_init(|| kernel(&bound.blueprints[BlueprintId::new(number)], number, target));
+        results[number].get_or_init(|| {
+            kernel(&bound.blueprints[BlueprintId::new(number)], number, target, options)
+        });
     });
     let (mut module, mut kernels) = (Module::default(), PrimaryMap::new());
     let mut routines: Vec<RoutineUse> = Vec::new();
@@ -61,6 +62,7 @@ fn kernel(
     blueprint: &Blueprint,
     number: usize,
     target: &Target,
+    options: &Options,
 ) -> Result<(Function, KernelInfo, Vec<RoutineUse>)> {
     let Blueprint { kind, tensors } = blueprint;
     let (name, sizes) = (format!("{}_{number}", kind.name()), kind.parts().symbols());
@@ -73,6 +75,7 @@ fn kernel(
         *target,
         KernelFrame { storage, host, scratch, scratch_bytes, share: begin..end },
     );
+    e.batch_invariant = options.batch_invariant;
     let word = |b: &mut Builder, address, offset: usize| {
         let address = b.plus(address, offset as i64);
         b.load_invariant(Type::I64, Access::at(address, 0))

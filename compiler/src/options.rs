@@ -7,6 +7,10 @@ use std::fmt::Display;
 pub struct Options {
     /// Round 16-bit floats after each node, and do not use Winograd's method.
     pub strict: bool,
+    /// Give a row the same bits however many rows a call has, and a sum of symbolic length the same
+    /// bits whatever zeros follow it, or precede it in multiples of
+    /// [`SUM_ALIGNMENT`](tensorkiln_ir::limits::SUM_ALIGNMENT).
+    pub batch_invariant: bool,
     /// Tell the host's `mark` when each call starts and ends.
     pub profile: bool,
     /// Ask the host for each temporary, so that a test can fence it.

@@ -15,6 +15,8 @@ pub struct Options {
     pub max_isa: Option<Isa>,
     /// Round after each node, and make no rewrite that could change a bit across nodes.
     pub strict: bool,
+    /// Give a row the same bits however many rows a call has.
+    pub batch_invariant: bool,
     /// Let a call time each kernel.
     pub profile: bool,
     /// Where LLVM's code is kept from one process to the next.
@@ -32,6 +34,12 @@ impl Options {
 
     pub(crate) fn for_compiler(&self) -> tensorkiln_compiler::Options {
         let (strict, profile, fenced) = (self.strict, self.profile, self.settings.fenced);
-        tensorkiln_compiler::Options { strict, profile, fenced, ..Default::default() }
+        tensorkiln_compiler::Options {
+            strict,
+            batch_invariant: self.batch_invariant,
+            profile,
+            fenced,
+            ..Default::default()
+        }
     }
 }

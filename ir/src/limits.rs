@@ -33,3 +33,6 @@ pub const MAX_NESTING: usize = 32;
 
 /// The most tensors of a list that import writes out, and the most passes of an unrolled loop.
 pub const MAX_SEQUENCE: usize = 1 << 13;
+
+/// In a batch-invariant program, so many zeros before a sum's terms do not change its bits.
+pub const SUM_ALIGNMENT: usize = 128;

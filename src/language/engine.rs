@@ -55,7 +55,8 @@ impl Engine {
             decode.iter().all(|decode| cache_shapes(decode) == shapes),
             "prefill and decode cannot share a cache: their attention nodes differ"
         );
-        let options = options.compile.for_driver()?;
+        let options =
+            tensorkiln_driver::Options { batch_invariant: true, ..options.compile.for_driver()? };
         let compile = |graph: &Graph| {
             graph.verify().and_then(|()| tensorkiln_driver::compile(graph, &options))
         };

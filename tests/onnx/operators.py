@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from cases import RANDOM, Case, feeds, model, write
 from control import long_transforms, ranks, sequences, slices, small_pools
+from low_bits import bit_products, block_gathers, quantized_encoders
 from microsoft import cross_attentions, grouped_queries, partial_rotations
 
 IMAGE, RESULT = "float[n, 4, h, w] x", "float[] y"
@@ -280,6 +281,7 @@ def attentions() -> Iterator[Case]:
 if __name__ == "__main__":
     families = [convolutions, pools, resizes, movements, signals, recurrences, loops, integers]
     families += [n_grams, attentions, grouped_queries, cross_attentions, partial_rotations]
+    families += [bit_products, block_gathers, quantized_encoders]
     for family in [*families, sequences, slices, ranks, small_pools, long_transforms]:
         for number, (name, graph, sizes) in enumerate(family()):
             write(

@@ -6,6 +6,11 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
+#[cfg(feature = "language")]
+#[allow(dead_code, reason = "only a folder is written here")]
+#[path = "../../../import/tests/import/decoder/tiny.rs"]
+mod tiny;
+
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// Whether to use pkg-config, valgrind and a C++ compiler, as `scripts/test.sh` asks.
@@ -93,7 +98,7 @@ fn the_whole_interface_works_from_c() {
     }
     let header = fs::read_to_string(folder.path().join("include/tensorkiln.h")).unwrap();
     let exported = shell(folder.path(), "nm -D --defined-only -j lib/libtensorkiln_c.so");
-    let test = include_str!("interface.c");
+    let test = [include_str!("interface.c"), include_str!("language.c")].concat();
     for name in exported.lines().filter(|name| name.starts_with("tk_")) {
         assert!(
             header.contains(&format!("{name}(")) && test.contains(&format!("{name}(")),
@@ -110,4 +115,14 @@ fn the_example_runs_with_each_library() {
             run(folder.path(), "examples/c/jit.c", "\"$ROOT/examples/c/xor.graph\"", statically);
         assert_eq!(said, "input: [batch, 2]\n0 xor 0 = 0\n0 xor 1 = 1\n1 xor 0 = 1\n1 xor 1 = 0\n");
     }
+}
+
+#[cfg(feature = "language")]
+#[test]
+fn a_language_model_generates_from_c() {
+    let (folder, config) =
+        (tempfile::tempdir().unwrap(), serde_json::json!({ "num_hidden_layers": 1 }));
+    let dtype = tensorkiln_ir::DType::F32;
+    tiny::Tiny::new("llama", config).write_folder(&folder.path().join("model"), dtype, 1);
+    assert_eq!(run(folder.path(), "capi/tests/capi/language.c", "", false), "passed\n");
 }

@@ -1,4 +1,4 @@
-//! Dot products of small integers.
+//! Dot products of small integers, and tables of them.
 
 use tensorkiln_ir::kernel::{Dot, Type};
 
@@ -30,6 +30,13 @@ impl Selector<'_> {
                 (0..2).fold(sum, |sum, side| self.dot(Dot::I16, part, [sum, a[side], b[side]]))
             }
         }
+    }
+
+    pub fn look_up(&mut self, part: Type, bytes: Reg, table: [u8; 16]) -> Reg {
+        let (width, nibbles) = (width_of(part), self.repeated(part, 0x0f0f_0f0f));
+        let table = self.words(width, |word| u32::from_le_bytes(table.as_chunks().0[word % 4]));
+        let places = self.op(Vpand, width, &[bytes, nibbles]);
+        self.op(Vpshufb, width, &[table, places])
     }
 
     fn accumulate(

@@ -252,6 +252,7 @@ impl<'a> Selector<'a> {
             Insert(a, scalar, lane) => self.insert(a, scalar, lane.into()),
             Shuffle(a, b, ref picks) => self.shuffle(a, b, picks),
             Dot(dot, sum, a, b) => self.each([sum, a, b], |s, parts| s.dot(dot, part, parts)),
+            LookUp(a, table) => self.each([a], |s, [a]| s.look_up(part, a, table)),
             Load(ref access) => self.load(access, ty),
             Gather(memory, address, indices) => self.gather(memory, address, indices, ty),
             LoadVolatile(address) => all(self.load_volatile(address)),

@@ -287,7 +287,10 @@ impl Generator<'_> {
                 Inst::Fma(a, b, c)
             }
             0 if vector && ty.lane == Lane::I32 => Inst::LaneNumbers,
-            1 | 2 if vector && ty.lane == Lane::I32 => {
+            1 if vector && ty.lane == Lane::I32 => {
+                Inst::LookUp(self.value(ty), [(); 16].map(|()| self.dice.below(256) as u8))
+            }
+            2 if vector && ty.lane == Lane::I32 => {
                 let dot = self.dice.pick(&[Dot::I16, Dot::U8I8, Dot::I8, Dot::U8I8Halves]);
                 Inst::Dot(dot, self.value(ty), self.value(ty), self.value(ty))
             }

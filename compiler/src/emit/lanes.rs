@@ -87,6 +87,11 @@ impl<'a> Lanes<'a> {
         }
     }
 
+    /// Writes a word for each lane at `offset` bytes from `address`.
+    pub fn write(&self, address: Var, offset: usize, value: Var) {
+        self.b.borrow_mut().store(Access::at(address, offset as i32), value);
+    }
+
     binary_methods!(add: Add float, sub: Sub float, mul: Mul float, div: Div float, min: Min float, max: Max float);
     binary_methods!(and: And float, or: Or float, add_integers: Add integer, sub_integers: Sub integer);
 
@@ -162,6 +167,11 @@ impl<'a> Lanes<'a> {
     pub fn to_float(&self, a: Var) -> Var {
         let a = self.cast(a, self.integer);
         self.b.borrow_mut().convert(Conversion::Signed, a, self.float)
+    }
+
+    pub fn look_up(&self, bytes: Var, table: [u8; 16]) -> Var {
+        let bytes = self.cast(bytes, Lane::I32);
+        self.b.borrow_mut().pure(Inst::LookUp(bytes, table), Lane::I32.by(self.lanes))
     }
 
     pub fn dot(&self, dot: Dot, sum: Var, a: Var, b: Var) -> Var {

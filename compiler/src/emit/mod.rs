@@ -72,6 +72,8 @@ impl Range {
 pub struct Emitter<Frame = ()> {
     pub b: Builder,
     pub target: Target,
+    /// See [`Options::batch_invariant`](crate::Options::batch_invariant).
+    pub batch_invariant: bool,
     pub sizes: SizeVars,
     pub frame: Frame,
     pub routines: Vec<RoutineUse>,
@@ -87,7 +89,7 @@ impl<Frame> ControlFlow for Emitter<Frame> {
 impl<Frame> Emitter<Frame> {
     pub fn new(b: Builder, target: Target, frame: Frame) -> Self {
         let (sizes, routines) = Default::default();
-        Self { b, target, sizes, frame, routines, next_index: FIRST_INDEX }
+        Self { b, target, batch_invariant: false, sizes, frame, routines, next_index: FIRST_INDEX }
     }
 
     pub fn fresh(&mut self, extent: impl Into<Dim>) -> Index {

@@ -66,17 +66,25 @@ impl<Frame> Emitter<Frame> {
             self.b.store(Access::at(slot, offset), value);
         }
         self.b.call_void(Callee::Local(name.clone()), &[slot]);
-        let generate = Box::new(move |target, variants| generate(&routine, target, variants));
+        let batch_invariant = self.batch_invariant;
+        let generate =
+            Box::new(move |target, variants| generate(&routine, target, batch_invariant, variants));
         self.routines.push(RoutineUse { name, variants, generate });
     }
 }
 
-fn generate<R: Routine>(routine: &R, target: Target, variants: u32) -> Function {
+fn generate<R: Routine>(
+    routine: &R,
+    target: Target,
+    batch_invariant: bool,
+    variants: u32,
+) -> Function {
     let (mut b, [slot]) = Builder::new(&routine.name(), [Type::I64]);
     let mut offsets = (0..).step_by(8);
     let load = || b.load(Type::I64, Access::at(slot, offsets.next().unwrap_or(0)));
     let arguments = R::Arguments::from_fields(load);
     let mut e = Emitter::new(b, target, ());
+    e.batch_invariant = batch_invariant;
     routine.emit(&mut e, arguments, variants);
     e.b.finish(None)
 }

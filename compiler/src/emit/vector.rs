@@ -67,6 +67,12 @@ impl<Frame> Emitter<Frame> {
         so_far.with(self.binary(so_far.reduction.binary(), so_far.dtype, so_far.value, value))
     }
 
+    /// Whether this is a rounded sum whose order must not depend on its length.
+    pub fn keeps_order(&self, range: &Range, accumulator: Carry) -> bool {
+        let rounds = |it: Accumulator| it.reduction == Reduction::Sum && it.dtype.is_float();
+        self.batch_invariant && accumulator.is_some_and(rounds) && range.length.as_const().is_none()
+    }
+
     /// Runs `body` on vectors that cover `range`. The accumulator, if there is one, starts as a
     /// scalar identity and ends with any number of lanes.
     ///
@@ -82,7 +88,9 @@ impl<Frame> Emitter<Frame> {
         mut accumulator: Carry,
         body: impl Fn(&mut Self, &Vector, Carry) -> Carry,
     ) -> Carry {
-        let native = self.target.lanes.min(width);
+        // With a tail of the whole width, each term goes to the same lane whatever the length.
+        let keeps_width = self.keeps_order(range, accumulator);
+        let native = if keeps_width { width } else { self.target.lanes.min(width) };
         let (mut done, mut started) = (Dim::ZERO, false);
         let mut run = |e: &mut Self, width: usize, length: Dim, count: Option<Dim>, done: &Dim| {
             let part = Range { index: range.index.clone(), start: &range.start + done, length };

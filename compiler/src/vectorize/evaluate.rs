@@ -213,7 +213,8 @@ impl<'a> Evaluator<'a> {
             return self.clone().pass(e, body, accumulator);
         };
         let in_lanes = vectorized && inner.is_empty();
-        let sizes = accumulator.map_or(&[][..], sum_blocks).iter();
+        let is_blocked = !(in_lanes && e.keeps_order(range, accumulator));
+        let sizes = accumulator.filter(|_| is_blocked).map_or(&[][..], sum_blocks).iter();
         let sizes: Vec<usize> = sizes.map(|size| size * if in_lanes { 16 } else { 1 }).collect();
         in_blocks(e, range, &sizes, accumulator, &|e, range, so_far| match in_lanes {
             true => vector_loop(

@@ -32,7 +32,10 @@ pub fn vector_loop(
     let factors = factors_along(stage, body, &range.index);
     let all = e.dim(Dim::product(&factors.iter().cloned().map(Dim::from).collect::<Vec<_>>()));
     let mut in_lanes = e.b.compare_to(CompareOp::Eq, all, 1);
-    if is_scattered(stage, body, &range.index, &factors) && range.index.extent.as_const().is_none()
+    // One by one, sums inside the body would be planned anew, and added up in another order.
+    if !e.batch_invariant
+        && is_scattered(stage, body, &range.index, &factors)
+        && range.index.extent.as_const().is_none()
     {
         // The plan took the size to be a usual one. It may be a batch of 1.
         let (length, few) = (e.dim(&range.index.extent), e.b.int(FEWEST_SCATTERED));

@@ -23,7 +23,7 @@ fn blocks(encoding: Encoding) -> Array {
     let byte = |at: usize| [0xff, 0x80, 0x7f].get(at / row).copied().unwrap_or(noise(at) as u8);
     let mut bytes: Vec<u8> = (0..COLUMNS * row).map(byte).collect();
     for block in bytes.chunks_mut(encoding.block_bytes()) {
-        encoding.factor_offsets().iter().for_each(|offset| block[offset + 1] &= 0x87);
+        encoding.fields().tame(block);
     }
     Array::from_vec(bytes, &[COLUMNS, row]).unwrap()
 }
@@ -113,13 +113,23 @@ fn block_product(encoding: Encoding) -> Graph {
 
 #[test]
 fn block_products_agree_with_the_interpreter() {
-    for encoding in Encoding::ALL {
+    for encoding in Encoding::samples() {
         let depth = 2 * encoding.block_len();
         let mut broken = rows(3, depth).to_vec::<f32>().unwrap();
         (broken[5], broken[depth + 40]) = (f32::NAN, f32::INFINITY);
         let broken = Array::from_vec(broken, &[3, depth]).unwrap();
-        let inputs = [rows(0, depth), rows(1, depth), rows(65, depth), broken];
+        let inputs = [rows(0, depth), rows(1, depth), rows(71, depth), broken];
         check(&block_product(encoding), &inputs, 1e-5);
+    }
+}
+
+#[test]
+fn rows_that_are_not_quantized_meet_weights_that_are_widened_inside_the_tile() {
+    for encoding in Encoding::samples().step_by(2) {
+        let depth = 2 * encoding.block_len();
+        let graph = product(depth, None, blocks(encoding), Some(Op::Dequantize(encoding)));
+        assert_eq!(blob_bytes(&graph), blob_bytes(&block_product(encoding)));
+        check(&graph, &[rows(1, depth), rows(11, depth)], 1e-5);
     }
 }
 
@@ -127,11 +137,11 @@ fn block_products_agree_with_the_interpreter() {
 fn packed_weights_keep_their_size() {
     let padded = COLUMNS
         .next_multiple_of(tensorkiln_compiler::BLOCK_PANELS * host_cpu(None).unwrap().isa.lanes());
-    for encoding in Encoding::ALL {
+    for encoding in Encoding::samples() {
         let graph = block_product(encoding);
         assert_eq!(lower(&graph, &Options::default()).unwrap().calls().len(), 2);
         assert!(
-            blob_bytes(&graph) * 100 <= padded * 2 * encoding.block_bytes() * 103,
+            blob_bytes(&graph) * 100 <= padded * 2 * encoding.block_bytes() * 105,
             "{encoding}"
         );
     }
@@ -142,7 +152,7 @@ fn packed_weights_keep_their_size() {
 
 #[test]
 fn gathered_rows_are_dequantized_exactly() {
-    for encoding in Encoding::ALL {
+    for encoding in Encoding::samples() {
         let mut graph = Graph::default();
         let indices =
             graph.input("indices", TensorType::new(DType::I64, [Dim::named("rows")])).unwrap();

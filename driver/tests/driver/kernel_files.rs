@@ -249,6 +249,6 @@ macro_rules! files {
 
 files! {
     bit_counts calls compare compare_unsigned control convert count_constant count_variable divide
-    dot fail float_binary float_bits fma gather integer_binary known_values lanes mask_bits masks
+    dot fail float_binary float_bits fma gather integer_binary known_values lanes look_up mask_bits masks
     narrow_f16 narrow_store rounding shift shuffle sqrt stride widen_f16
 }

@@ -1,13 +1,10 @@
 //! The attention node, and the key-value cache that it extends.
 
+use tensorkiln_ir::limits::SUM_ALIGNMENT;
 use tensorkiln_ir::{DType, Dim, Result, TensorType, Value, ensure};
 
 use super::Node;
 use super::forward::{Cache, Forward};
-
-/// A window's keys are read from a multiple of this on. Sums over keys are blocked by a divisor of
-/// it, so each key meets the same others wherever a call starts.
-const KEY_ALIGNMENT: usize = 128;
 
 impl Forward<'_> {
     /// Keys or values as `[heads, positions, head_dim]`, from position `first` to the call's last.
@@ -36,8 +33,9 @@ impl Forward<'_> {
         let window = node.window.filter(|&window| {
             window < self.cache.as_ref().map_or(self.model.context, |cache| cache.capacity)
         });
+        // Aligned, so that sums over keys have the same bits wherever a call starts.
         let first = window.zip(self.cache.as_ref()).map_or(Dim::ZERO, |(window, cache)| {
-            (&cache.position + 1 - window).maximum(0).floor_div(KEY_ALIGNMENT) * KEY_ALIGNMENT
+            (&cache.position + 1 - window).maximum(0).floor_div(SUM_ALIGNMENT) * SUM_ALIGNMENT
         });
         let keys = self.with_history(k, "keys", &first)?;
         let values = self.with_history(v, "values", &first)?;

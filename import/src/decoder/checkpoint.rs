@@ -42,12 +42,7 @@ impl Storage {
             Self::Plain(DType::F16) => WeightType::Fp16,
             Self::Plain(DType::BF16) => WeightType::Bf16,
             Self::Plain(_) => WeightType::Fp32,
-            Self::Blocks(Encoding::Q8_0) => WeightType::Q8_0,
-            Self::Blocks(Encoding::Q4_0) => WeightType::Q4_0,
-            Self::Blocks(Encoding::Q5_0) => WeightType::Q5_0,
-            Self::Blocks(Encoding::Q4K) => WeightType::Q4K,
-            Self::Blocks(Encoding::Q5K) => WeightType::Q5K,
-            Self::Blocks(Encoding::Q6K) => WeightType::Q6K,
+            Self::Blocks(encoding) => WeightType::Blocks(encoding),
         }
     }
 }

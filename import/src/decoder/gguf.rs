@@ -189,28 +189,19 @@ impl<'a> Reader<'a> {
 }
 
 /// The supported types of tensor, by their numbers in a file.
-pub const TYPES: [(u32, Storage); 9] = [
-    (0, Storage::Plain(DType::F32)),
-    (1, Storage::Plain(DType::F16)),
-    (30, Storage::Plain(DType::BF16)),
-    (8, Storage::Blocks(Encoding::Q8_0)),
-    (2, Storage::Blocks(Encoding::Q4_0)),
-    (6, Storage::Blocks(Encoding::Q5_0)),
-    (12, Storage::Blocks(Encoding::Q4K)),
-    (13, Storage::Blocks(Encoding::Q5K)),
-    (14, Storage::Blocks(Encoding::Q6K)),
-];
+pub fn types() -> impl Iterator<Item = (u32, Storage)> {
+    let plain = [(0, DType::F32), (1, DType::F16), (30, DType::BF16)];
+    let blocks =
+        Encoding::GGUF.iter().filter_map(|&it| Some((it.gguf_type()?.0, Storage::Blocks(it))));
+    plain.into_iter().map(|(number, dtype)| (number, Storage::Plain(dtype))).chain(blocks)
+}
 
 fn storage(number: u32) -> Result<Storage> {
-    if let Some(&(_, storage)) = TYPES.iter().find(|(known, _)| *known == number) {
+    if let Some((_, storage)) = types().find(|(known, _)| *known == number) {
         return Ok(storage);
     }
     let name = match number {
-        3 => "q4_1",
-        7 => "q5_1",
         9 => "q8_1",
-        10 => "q2_k",
-        11 => "q3_k",
         15..=29 => [
             "q8_k", "iq2_xxs", "iq2_xs", "iq3_xxs", "iq1_s", "iq4_nl", "iq3_s", "iq2_s", "iq4_xs",
             "i8", "i16", "i32", "i64", "f64", "iq1_m",
@@ -220,6 +211,6 @@ fn storage(number: u32) -> Result<Storage> {
         39 => "mxfp4",
         _ => &format!("number {number}"),
     };
-    let supported = TYPES.map(|(_, storage)| storage.to_string()).join(", ");
+    let supported = Vec::from_iter(types().map(|(_, storage)| storage.to_string())).join(", ");
     bail!(Unsupported, "the weight type {name} is not supported: {supported} are")
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Number, Value};
-use tensorkiln_ir::{Error, Result, bail, ensure};
+use tensorkiln_ir::{Encoding, Error, Result, bail, ensure};
 
 use super::condition::Condition;
 use super::{Additions, Mode, RopeScaling, read_json};
@@ -124,21 +124,34 @@ pub struct Placement {
 
 /// The type of a buffer, or of the weights that a node reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(try_from = "String", into = "String")]
 #[allow(missing_docs)]
 pub enum WeightType {
     Fp32,
     Bf16,
     Fp16,
-    Q4_0,
-    Q5_0,
-    Q8_0,
-    #[serde(rename = "q4_k")]
-    Q4K,
-    #[serde(rename = "q5_k")]
-    Q5K,
-    #[serde(rename = "q6_k")]
-    Q6K,
+    Blocks(Encoding),
+}
+
+impl From<WeightType> for String {
+    fn from(dtype: WeightType) -> Self {
+        match dtype {
+            WeightType::Fp32 => "fp32".to_owned(),
+            WeightType::Bf16 => "bf16".to_owned(),
+            WeightType::Fp16 => "fp16".to_owned(),
+            WeightType::Blocks(encoding) => encoding.to_string(),
+        }
+    }
+}
+
+impl TryFrom<String> for WeightType {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        let plain =
+            [Self::Fp32, Self::Bf16, Self::Fp16].into_iter().find(|&it| String::from(it) == name);
+        plain.map_or_else(|| name.parse().map(Self::Blocks), Ok)
+    }
 }
 
 /// Whether there is one of a buffer, or one for each layer.

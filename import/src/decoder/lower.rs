@@ -1,7 +1,7 @@
 //! Lowers a node list for one mode, as the format does: it picks the nodes and places the buffers.
 
 use serde_json::Map;
-use tensorkiln_ir::{Encoding, Result, ensure};
+use tensorkiln_ir::{Result, ensure};
 
 use super::list::{INFERENCE_ONLY, Lowering, MemoryPlan, Placement, Role};
 use super::{Buffer, Mode, Node, NodeList, WeightType, backward};
@@ -138,12 +138,7 @@ fn bytes(dtype: WeightType, count: usize) -> usize {
     let encoding = match dtype {
         WeightType::Fp32 => return count.saturating_mul(4),
         WeightType::Bf16 | WeightType::Fp16 => return count.saturating_mul(2),
-        WeightType::Q4_0 => Encoding::Q4_0,
-        WeightType::Q5_0 => Encoding::Q5_0,
-        WeightType::Q8_0 => Encoding::Q8_0,
-        WeightType::Q4K => Encoding::Q4K,
-        WeightType::Q5K => Encoding::Q5K,
-        WeightType::Q6K => Encoding::Q6K,
+        WeightType::Blocks(encoding) => encoding,
     };
     count.div_ceil(encoding.block_len()).saturating_mul(encoding.block_bytes())
 }

@@ -158,6 +158,8 @@ pub enum Inst {
     Shuffle(Var, Var, Box<[u8]>),
     /// Of (sum, a, b), `i32` vectors: the sum plus the products of the parts. See [`Dot`].
     Dot(Dot, Var, Var, Var),
+    /// Replaces each byte of a vector of `i32` by the entry of the table at its low four bits.
+    LookUp(Var, [u8; 16]),
     /// See [`Access`].
     Load(Access),
     /// Of (address, signed `i32` or `i64` indices): a vector with, in each lane, the element that
@@ -180,6 +182,7 @@ impl Inst {
             Self::Unary(_, a)
             | Self::Count(_, a)
             | Self::MaskBits(a)
+            | Self::LookUp(a, _)
             | Self::Convert(_, a)
             | Self::Splat(a)
             | Self::Extract(a, _)

@@ -239,6 +239,10 @@ impl<'a> Interpreter<'a> {
                     let (a, b, pick) = (&frame.values[a], &frame.values[b], usize::from(picks[at]));
                     a.get(pick).copied().unwrap_or_else(|| b[pick - a.len()])
                 }
+                Inst::LookUp(a, table) => {
+                    let bytes = (get(a) as u32).to_le_bytes();
+                    u32::from_le_bytes(bytes.map(|byte| table[usize::from(byte & 15)])).into()
+                }
                 Inst::Dot(kind, sum, a, b) => dot(kind, [sum, a, b].map(get)),
                 Inst::Load(Access { memory, .. }) | Inst::Gather(memory, ..) => {
                     let size = memory.bytes(ty.lane);

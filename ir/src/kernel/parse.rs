@@ -282,6 +282,13 @@ impl<'a> Parser<'a> {
                 self.expect(",")?;
                 Inst::Shuffle(a, b, self.after("[", |this| this.list("]", Self::number))?.into())
             }
+            "look_up" => {
+                let a = self.var()?;
+                self.expect(",")?;
+                let table = self.after("[", |this| this.list("]", Self::number))?;
+                let Ok(table) = table.try_into() else { bail!("a table has 16 entries") };
+                Inst::LookUp(a, table)
+            }
             "load" => Inst::Load(self.access()?),
             "gather" => {
                 let name = self.next()?;

@@ -184,6 +184,7 @@ impl Function {
             Inst::Insert(a, b, lane) => format!("insert {a}, {b}, {lane}"),
             Inst::Shuffle(a, b, lanes) => format!("shuffle {a}, {b}, [{}]", list(lanes)),
             Inst::Dot(dot, sum, a, b) => format!("{dot} {sum}, {a}, {b}"),
+            Inst::LookUp(a, table) => format!("look_up {a}, [{}]", list(table)),
             Inst::Load(access) => format!("load {access}"),
             Inst::Gather(memory, address, indices) => {
                 format!("gather {memory} {address}, {indices}")

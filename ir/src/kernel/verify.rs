@@ -287,6 +287,7 @@ impl Verifier<'_> {
             Inst::Dot(_, sum, a, b) => {
                 self.expect(&[sum, a, b], ty).map(|()| vector && lane == Lane::I32)?
             }
+            Inst::LookUp(a, _) => self.expect(&[a], ty).map(|()| vector && lane == Lane::I32)?,
             Inst::Load(ref access) => self.access(access, ty).map(|()| true)?,
             Inst::Gather(memory, address, indices) => {
                 self.access(&Access { memory, ..Access::at(address, 0) }, ty)?;

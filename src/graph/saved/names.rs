@@ -23,16 +23,16 @@ impl<'de, T: Spelled> Deserialize<'de> for Name<T> {
 }
 
 pub(super) trait Spelled: Copy {
-    fn spelling(self) -> &'static str;
+    fn spelling(self) -> String;
     fn from_spelling(spelling: &str) -> Option<Self>;
 }
 
 macro_rules! spellings {
     ($($kind:ident: $($member:ident $spelling:literal),*;)*) => {$(
         impl Spelled for $kind {
-            fn spelling(self) -> &'static str {
+            fn spelling(self) -> String {
                 match self {
-                    $(Self::$member => $spelling),*
+                    $(Self::$member => $spelling.to_owned()),*
                 }
             }
 
@@ -59,13 +59,12 @@ spellings! {
     Reduction: Sum "sum", Product "product", Min "min", Max "max";
 }
 
-/// These are the names that GGUF files have fixed.
 impl Spelled for Encoding {
-    fn spelling(self) -> &'static str {
-        self.name()
+    fn spelling(self) -> String {
+        self.to_string()
     }
 
     fn from_spelling(spelling: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|encoding| encoding.name() == spelling)
+        spelling.parse().ok()
     }
 }

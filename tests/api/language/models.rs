@@ -29,7 +29,7 @@ fn interpreted(path: &Path) -> Vec<f32> {
 }
 
 #[track_caller]
-pub fn assert_close(got: &[f32], want: &[f32], tolerance: f32) {
+fn assert_close(got: &[f32], want: &[f32], tolerance: f32) {
     let bound = tolerance * want.iter().fold(0.0, |peak: f32, x| peak.max(x.abs()));
     assert_eq!(got.len(), want.len());
     for (at, (got, want)) in got.iter().zip(want).enumerate() {
@@ -77,9 +77,9 @@ fn each_architecture_and_float_type_agrees_with_the_interpreter() {
 }
 
 #[test]
-fn each_block_type_agrees_with_the_interpreter() {
+fn quantized_models_agree_with_the_interpreter() {
     for (encoding, architecture) in
-        Encoding::ALL.into_iter().zip(["llama", "qwen2", "qwen3"].into_iter().cycle())
+        [(Encoding::Q8_0, "llama"), (Encoding::Q4_1, "qwen2"), (Encoding::Q3K, "qwen3")]
     {
         let width = encoding.block_len();
         let sizes = json!({ "num_hidden_layers": 1, "hidden_size": width, "intermediate_size": width,
@@ -160,7 +160,7 @@ fn a_long_prompt_in_blocks_gives_the_logits_of_single_tokens() {
     assert!(model.feed(&[260]).unwrap_err().to_string().contains("token 260 is not among"));
     prompt.iter().for_each(|&token| model.feed(&[token]).unwrap());
     assert_eq!(at_once.len(), VOCABULARY);
-    assert_close(model.logits(), &at_once, 1e-4);
+    assert_eq!(model.logits(), at_once);
 }
 
 #[test]

@@ -11,21 +11,23 @@ fn blocks(dice: &mut Dice, encoding: Encoding, rows: usize, count: usize) -> Res
     let row = count * encoding.block_bytes();
     let mut bytes: Vec<u8> = (0..rows * row).map(|_| dice.bits() as u8).collect();
     for block in bytes.chunks_mut(encoding.block_bytes()) {
-        encoding.factor_offsets().iter().for_each(|offset| block[offset + 1] &= 0x87);
+        encoding.fields().tame(block);
     }
     Array::from_vec(bytes, &[rows, row])
 }
 
 impl Maker {
     pub fn dequantize(&mut self, dice: &mut Dice, _: Known) -> Result<Known> {
-        let (encoding, rows, count) = (dice.pick(&Encoding::ALL), dice.below(6), 1 + dice.below(2));
+        let (encoding, rows, count) =
+            (dice.pick(&Vec::from_iter(Encoding::samples())), dice.below(6), 1 + dice.below(2));
         let bytes = self.b.constant(blocks(dice, encoding, rows, count)?)?;
         Ok(Known::exact(self.b.push(Op::Dequantize(encoding), &[bytes])?))
     }
 
-    /// Quantized rows times quantized weights.
+    /// Rows, quantized or not, times quantized weights.
     pub fn block_product(&mut self, dice: &mut Dice, _: Known) -> Result<Known> {
-        let (encoding, columns) = (dice.pick(&Encoding::ALL), dice.size().min(65));
+        let (encoding, columns) =
+            (dice.pick(&Vec::from_iter(Encoding::samples())), dice.size().min(65));
         let (count, rows) = (1 + dice.below(2), self.dim(dice));
         let (weights, depth) =
             (blocks(dice, encoding, columns, count)?, count * encoding.block_len());
@@ -35,7 +37,8 @@ impl Maker {
             return skip();
         }
         let x = self.fresh(dice, &TensorType::new(DType::F32, [rows, depth.into()]), true)?;
-        let (x, weights) = (self.b.push(Op::Quantize, &[x.value])?, self.b.constant(weights)?);
+        let x = if dice.one_in(3) { x.value } else { self.b.push(Op::Quantize, &[x.value])? };
+        let weights = self.b.constant(weights)?;
         let weights = self.b.push(Op::Dequantize(encoding), &[weights])?;
         let weights = self.b.transpose(weights, 0, 1)?;
         let class = Class::computed(DType::F32, false, 3.0 * depth as f64 * largest, 0.0, 8.0)?;

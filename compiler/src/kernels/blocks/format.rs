@@ -1,20 +1,18 @@
-//! How block-quantized weights lie in panels, and how a block of them meets 8-bit activations.
+//! How block-quantized weights lie in panels, and how they are read from there.
 //!
-//! A panel has one column in each lane, so no sum ever crosses lanes. A block of 32 weights of
-//! each column is decoded into registers once, and then meets every row. All encodings are read
-//! as `scale * value + minimum`, with small values that are never negative, since x86 multiplies
-//! unsigned bytes by signed ones. The minimum then needs only the sum of the activations.
+//! A panel has one column in each lane, so no sum ever crosses lanes. Every encoding is read as
+//! `scale * value + minimum`. Values are never negative where the instruction multiplies unsigned
+//! bytes by signed ones, as x86's do. The minimum then needs only the sum of the activations.
 //!
-//! A panel is a run of units, each one block of the encoding for every column. A unit has, each
-//! item repeated for all columns: the `f16` factors; for the K encodings, two bytes for each block
-//! of 32; and for each block of 32, its words. Step `j` of a block is its values `4j..4j + 4`, one
-//! in each byte of a word. With 8 bits, word `j` is step `j`. With fewer, the low nibbles of word
-//! `j` are step `j` and the high ones step `j + 4`, and further words hold the other bits: those
-//! of successive steps from each byte's lowest bit up.
+//! A panel is a run of units, each one block of the encoding for every column. A unit has the
+//! [`Section`]s in order, with each item repeated for all columns. Step `j` of a block of 32 is its
+//! codes `4j..4j + 4`, one in each byte of a word. Codes are cut into [planes](Format::planes) of
+//! bits. A plane of `w` bits takes `w` words, which hold successive steps from each byte's lowest
+//! bit up.
 
-use tensorkiln_ir::Encoding;
-use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
+use tensorkiln_ir::encoding::{ACTIVATION_BLOCK, Factor, Fields, Offset};
 use tensorkiln_ir::kernel::{Dot, Var};
+use tensorkiln_ir::{DType, Encoding};
 
 use crate::emit::{Lanes, Read};
 
@@ -22,7 +20,7 @@ use crate::emit::{Lanes, Read};
 /// a core reads several long streams from memory faster than it reads one.
 pub const PANELS: usize = 4;
 
-const STEPS: usize = ACTIVATION_BLOCK / 4;
+pub const STEPS: usize = ACTIVATION_BLOCK / 4;
 
 /// Where the parts of one block of one row's activations are. Its 32 `i8` come first.
 pub mod activations {
@@ -36,162 +34,180 @@ pub mod activations {
     pub const BYTES: usize = 48;
 }
 
-/// An encoding, and the instruction that multiplies it.
+/// An encoding, and how it is multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Format {
     /// How the weights were stored.
     pub encoding: Encoding,
-    /// The product of bytes.
-    pub dot: Dot,
+    /// The product of bytes. Without one, weights are widened to meet `f32` activations.
+    pub dot: Option<Dot>,
+    /// The columns of a panel.
+    pub width: usize,
 }
 
-/// One block of 32 of each column of a panel.
+/// A part of a unit. Factors are numbered as in [`Fields::factors`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Section {
+    /// A factor's numbers, as they were stored.
+    Factor(usize),
+    /// Its multipliers, as `i8`.
+    Multipliers(usize),
+    /// Those of both factors, where they are nibbles: the scale's is the low one.
+    SharedMultipliers,
+    /// For each block of 32, the words of each plane.
+    Codes,
+}
+
+/// Where a block of 32 is in its panel.
 #[derive(Clone, Copy)]
-pub struct Decoded {
-    values: [Var; STEPS],
-    /// The high nibbles, where the products of whole bytes would saturate.
-    upper: [Var; STEPS],
-    /// For each half of the block.
-    scales: [Var; 2],
-    minimums: [Var; 2],
+pub struct Block {
+    pub unit: Var,
+    /// The unit's start, moved on past the multipliers of its earlier blocks.
+    pub multipliers: Var,
+    /// The same for their codes.
+    pub codes: Var,
 }
 
 impl Format {
-    /// The bits of one value, which is also the words of one column's block of 32.
-    pub const fn bits(self) -> usize {
-        match self.encoding {
-            Encoding::Q4_0 | Encoding::Q4K => 4,
-            Encoding::Q5_0 | Encoding::Q5K => 5,
-            Encoding::Q6K => 6,
-            Encoding::Q8_0 => 8,
-        }
-    }
-
-    /// Whether packed values are the encoding's own `i8`, rather than those plus 128.
-    pub const fn is_signed(self) -> bool {
-        self.bits() == 8 && matches!(self.dot, Dot::I8)
+    pub fn fields(self) -> Fields {
+        self.encoding.fields()
     }
 
     /// The blocks of 32 in a unit.
-    pub const fn blocks(self) -> usize {
-        match self.encoding {
-            Encoding::Q4K | Encoding::Q5K | Encoding::Q6K => 8,
-            Encoding::Q8_0 | Encoding::Q4_0 | Encoding::Q5_0 => 1,
+    pub fn blocks(self) -> usize {
+        self.encoding.block_len() / ACTIVATION_BLOCK
+    }
+
+    /// The parts of a block of 32 that have scales of their own: 1 or 2.
+    pub fn parts(self) -> usize {
+        self.fields().scale.groups().div_ceil(self.blocks())
+    }
+
+    /// The bits of each plane of a code, from its lowest.
+    pub fn planes(self) -> impl Iterator<Item = usize> {
+        let bits = self.fields().codes.bits();
+        [8, 4, 2, 1].into_iter().filter(move |plane| bits & plane != 0)
+    }
+
+    /// Each section, with its items for one column and the bytes of an item.
+    pub fn sections(self) -> Vec<(Section, usize, usize)> {
+        let (fields, mut sections) = (self.fields(), Vec::new());
+        let factors = || fields.factors().enumerate();
+        sections.extend(factors().map(|(at, it)| (Section::Factor(at), it.count, it.dtype.size())));
+        let multipliers = factors().filter_map(|(at, it)| Some((at, it.multipliers?)));
+        if multipliers.clone().filter(|(_, it)| it.bits() <= 4 && it.middle == 0).count() == 2 {
+            sections.push((Section::SharedMultipliers, fields.scale.groups(), 1));
+        } else {
+            sections.extend(multipliers.map(|(at, it)| (Section::Multipliers(at), it.count, 1)));
+        }
+        sections.push((Section::Codes, self.blocks() * fields.codes.bits(), 4));
+        sections
+    }
+
+    /// Where a section starts in its unit, if there is one.
+    fn start(self, section: Section) -> Option<usize> {
+        let sections = self.sections();
+        let earlier = &sections[..sections.iter().position(|own| own.0 == section)?];
+        Some(earlier.iter().map(|(_, items, size)| items * size * self.width).sum())
+    }
+
+    pub fn unit_bytes(self) -> usize {
+        self.sections().iter().map(|(_, items, size)| items * size * self.width).sum()
+    }
+
+    /// The bytes of the codes of one block of 32.
+    pub fn block_bytes(self) -> usize {
+        4 * self.fields().codes.bits() * self.width
+    }
+
+    /// The bits of a value, which are not its code's where there is a table.
+    pub fn value_bits(self) -> usize {
+        if self.fields().table.is_some() { 8 } else { self.fields().codes.bits() }
+    }
+
+    /// Whether values are `i8`. If so, packing flips the top bit of each code.
+    pub fn is_signed(self) -> bool {
+        self.value_bits() == 8 && self.dot == Some(Dot::I8)
+    }
+
+    /// Whether a value's nibbles are multiplied apart, since whole bytes would saturate.
+    pub fn is_split(self) -> bool {
+        self.value_bits() == 8 && self.dot == Some(Dot::U8I8Halves)
+    }
+
+    /// The value whose level is 0.
+    fn middle(self) -> i32 {
+        let fields = self.fields();
+        fields.table.map_or(fields.codes.middle, |_| 128) - if self.is_signed() { 128 } else { 0 }
+    }
+
+    pub fn has_minimum(self) -> bool {
+        self.middle() != 0 || self.fields().offset.is_some()
+    }
+
+    /// The values of one step, a byte each. If they are split: their low and their high nibbles.
+    pub fn values(self, l: &Lanes, block: Block, step: usize) -> Vec<Var> {
+        let (table, start) = (self.fields().table, self.start(Section::Codes).unwrap_or(0));
+        let each_byte = |bits: usize| l.bits(bits as u32 * 0x0101_0101);
+        let mut below = 0;
+        let planes = self.planes().map(|bits| {
+            let word = l.read(
+                Read::Words,
+                block.codes,
+                start + (below + step * bits / 8) * 4 * self.width,
+            );
+            let moved = match (step * bits % 8) as i32 - below as i32 {
+                down @ 0.. => l.shift_right(word, down as u32),
+                up => l.shift_left(word, -up as u32),
+            };
+            let mask = ((1 << bits) - 1) << below;
+            below += bits;
+            // A table looks at the low nibble alone.
+            if bits == 8 || table.is_some() { moved } else { l.and(moved, each_byte(mask)) }
+        });
+        let codes = planes.reduce(|low, high| l.or(low, high)).expect("a code has bits");
+        let flip = if self.is_signed() { 0 } else { 128 };
+        match (table.map(|levels| levels.map(|level| level as u8 ^ flip)), self.is_split()) {
+            (None, false) => vec![codes],
+            (None, true) => [0, 4].map(|it| l.and(l.shift_right(codes, it), each_byte(15))).into(),
+            (Some(table), false) => vec![l.look_up(codes, table)],
+            (Some(table), true) => {
+                [0, 4].map(|shift| l.look_up(codes, table.map(|it| it >> shift & 15))).into()
+            }
         }
     }
 
-    /// Where a unit's two bytes for each block start, in a panel of `width` columns.
-    pub const fn small_scales(self, width: usize) -> usize {
-        let factors = if matches!(self.encoding, Encoding::Q4K | Encoding::Q5K) { 2 } else { 1 };
-        2 * factors * width
-    }
-
-    /// Where a unit's words start.
-    pub const fn words(self, width: usize) -> usize {
-        self.small_scales(width) + if self.blocks() > 1 { 2 * self.blocks() * width } else { 0 }
-    }
-
-    /// The bytes of the words of one block.
-    pub const fn block_bytes(self, width: usize) -> usize {
-        4 * self.bits() * width
-    }
-
-    /// The bytes of one unit.
-    pub const fn unit_bytes(self, width: usize) -> usize {
-        self.words(width) + self.blocks() * self.block_bytes(width)
-    }
-
-    const fn is_split(self) -> bool {
-        self.bits() == 8 && matches!(self.dot, Dot::U8I8Halves)
-    }
-
-    /// Decodes one block, from the start of its unit, its own two bytes and its own words.
-    pub fn decode(self, l: &Lanes, width: usize, [unit, small, words]: [Var; 3]) -> Decoded {
-        let (zero, nibbles) = (l.bits(0), l.bits(0x0f0f_0f0f));
-        let mut stored = [zero; STEPS];
-        for (word, place) in stored.iter_mut().enumerate().take(self.bits()) {
-            *place = l.read(Read::Words, words, 4 * width * word);
-        }
-        let (mut values, mut upper) = (stored, stored);
-        for step in 0..STEPS {
-            if self.is_split() {
-                values[step] = l.and(stored[step], nibbles);
-                upper[step] = l.and(l.shift_right(stored[step], 4), nibbles);
-            } else if self.bits() < 8 {
-                let word = stored[step % 4];
-                values[step] = l.and(if step < 4 { word } else { l.shift_right(word, 4) }, nibbles);
+    /// The scale of one part of a block, and its minimum if it has one.
+    pub fn factors(self, l: &Lanes, block: Block, part: usize) -> Vec<Var> {
+        let fields = self.fields();
+        let scale = self.factor(l, block, part, (0, fields.scale));
+        let middle = (self.middle() != 0).then(|| l.mul(scale, l.float(-self.middle() as f32)));
+        let offset = fields.offset.map(|(kind, factor)| {
+            let offset = self.factor(l, block, part, (1, factor));
+            match kind {
+                Offset::Added => offset,
+                Offset::Subtracted => l.sub(l.bits(0), offset),
+                Offset::ZeroPoint => l.sub(l.bits(0), l.mul(scale, offset)),
             }
-            if let extra @ (1 | 2) = self.bits() - 4 {
-                let (word, place) = (stored[4 + step * extra / 8], (step * extra % 8) as u32);
-                let moved = if place <= 4 {
-                    l.shift_left(word, 4 - place)
-                } else {
-                    l.shift_right(word, place - 4)
-                };
-                let mask = l.bits(if extra == 1 { 0x1010_1010 } else { 0x3030_3030 });
-                values[step] = l.or(values[step], l.and(moved, mask));
-            }
-        }
-        let factor = l.read(Read::F16, unit, 0);
-        let middle =
-            l.float(if self.is_signed() { 0.0 } else { -((1 << (self.bits() - 1)) as f32) });
-        let (scales, minimums) = match self.encoding {
-            Encoding::Q4K | Encoding::Q5K => {
-                let scale = l.mul(factor, l.to_float(l.read(Read::U8, small, 0)));
-                let down = l.sub(zero, l.read(Read::F16, unit, 2 * width));
-                ([scale; 2], [l.mul(down, l.to_float(l.read(Read::U8, small, width))); 2])
-            }
-            Encoding::Q6K => {
-                let first = l.mul(factor, l.to_float(l.read(Read::I8, small, 0)));
-                let second = l.mul(factor, l.to_float(l.read(Read::I8, small, width)));
-                ([first, second], [l.mul(first, middle), l.mul(second, middle)])
-            }
-            _ => ([factor; 2], [l.mul(factor, middle); 2]),
+        });
+        let minimum = middle.into_iter().chain(offset).reduce(|a, b| l.add(a, b));
+        [scale].into_iter().chain(minimum).collect()
+    }
+
+    fn factor(self, l: &Lanes, block: Block, part: usize, (which, factor): (usize, Factor)) -> Var {
+        let start = self.start(Section::Factor(which)).unwrap_or(0);
+        let start = start + part % factor.count * factor.dtype.size() * self.width;
+        let stored = match factor.dtype {
+            DType::F16 => l.read(Read::F16, block.unit, start),
+            DType::U8 => l.to_float(l.read(Read::U8, block.unit, start)),
+            _ => l.read(Read::Words, block.unit, start),
         };
-        Decoded { values, upper, scales, minimums }
-    }
-
-    /// `sum` plus the products of a block's columns with one row's activations.
-    pub fn accumulate(self, l: &Lanes, block: &Decoded, row: Var, mut sum: Var) -> Var {
-        let zero = l.bits(0);
-        let parts = if matches!(self.encoding, Encoding::Q6K) { 2 } else { 1 };
-        // The steps whose products a 16-bit sum can hold: 8 * 2 * 15 * 127 is below 2^15.
-        let run = if self.is_split() { STEPS } else { (128 >> self.bits()).max(1) };
-        let row_scale = l.read(Read::Broadcast, row, activations::SCALE);
-        let (mut whole, mut low, mut high) = (zero, zero, zero);
-        for step in 0..STEPS {
-            let (part, bytes) = (step * parts / STEPS, l.read(Read::Broadcast, row, 4 * step));
-            if step.is_multiple_of(STEPS / parts) {
-                whole = zero;
-            }
-            if matches!(self.dot, Dot::U8I8Halves) {
-                low = l.dot(
-                    self.dot,
-                    if step.is_multiple_of(run) { zero } else { low },
-                    block.values[step],
-                    bytes,
-                );
-                if self.is_split() {
-                    high = l.dot(self.dot, high, block.upper[step], bytes);
-                }
-                if (step + 1).is_multiple_of(run) {
-                    whole = l.dot(Dot::I16, whole, low, l.bits(0x0001_0001));
-                }
-            } else {
-                whole = l.dot(self.dot, whole, block.values[step], bytes);
-            }
-            if (step + 1).is_multiple_of(STEPS / parts) {
-                if self.is_split() {
-                    whole = l.dot(Dot::I16, whole, high, l.bits(0x0010_0010));
-                }
-                if !self.is_signed() {
-                    let total =
-                        if parts == 1 { activations::SUM } else { activations::HALF_SUMS[part] };
-                    sum = l.mul_add(block.minimums[part], l.read(Read::Broadcast, row, total), sum);
-                }
-                sum = l.mul_add(l.to_float(whole), l.mul(block.scales[part], row_scale), sum);
-            }
-        }
-        sum
+        let byte = |read, start| l.read(read, block.multipliers, start + part * self.width);
+        let own = self.start(Section::Multipliers(which)).map(|start| byte(Read::I8, start));
+        let shared = self.start(Section::SharedMultipliers).map(|start| match which {
+            0 => l.and(byte(Read::U8, start), l.bits(15)),
+            _ => l.shift_right(byte(Read::U8, start), 4),
+        });
+        own.or(shared).map_or(stored, |multiplier| l.mul(stored, l.to_float(multiplier)))
     }
 }

@@ -1,33 +1,48 @@
-//! The block tile: some rows of 8-bit activations by [`PANELS`] panels, over all of `k`.
+//! The block tile: some rows of activations by [`PANELS`] panels, over all of `k`.
 //!
 //! ```text
 //! for block in k:
-//!     for panel in panels:
-//!         weights = decode(panel[block])
-//!         for row in rows: accumulators[panel][row] += weights * activations[block][row]
+//!     for panels, a few at a time:
+//!         decode their block onto the stack
+//!         for rows, as many at a time as the registers hold:
+//!             accumulators[rows][panels] += weights * activations[block][rows]
 //! ```
+//!
+//! A single row keeps its accumulators in registers, and uses each decoded step at once. A row's
+//! result has the same bits either way.
 
-use tensorkiln_ir::kernel::{Access, BinaryOp, CompareOp, Lane, Var};
+use tensorkiln_ir::encoding::ACTIVATION_BLOCK;
+use tensorkiln_ir::kernel::{Access, BinaryOp, CompareOp, Dot, Lane, Var};
 
-use super::format::{Format, PANELS, activations};
-use crate::emit::{ControlFlow, Emitter, Routine, arguments};
+use super::format::{Block, Format, PANELS, STEPS, activations};
+use crate::emit::{ControlFlow, Emitter, Lanes, Read, Routine, arguments};
 
 /// The most rows of one call. Their accumulators stay on the stack.
 pub const MAX_ROWS: usize = 64;
 
+const LINE: usize = 64;
+
+/// How far ahead several rows prefetch their weights, which they read too slowly for the processor
+/// to see a stream. A single row is quicker without.
+const PREFETCH_BYTES: usize = 512;
+
+/// The panels that a single row multiplies at once. With more, their words would be spilled.
+const ONE_ROW_PANELS: usize = 2;
+
 arguments! {
     /// Distances are bytes.
     BlockArguments {
-        /// The first row's first block of activations. The other rows' follow without gaps.
+        /// The first row's first block of activations.
         a,
-        /// From there to the row's next block.
-        block_stride,
+        /// From there to the row's next block if they are quantized, and else to the next row. The
+        /// other distance is a block's size.
+        a_stride,
         /// From 1 to [`MAX_ROWS`].
         rows,
         /// The first panel.
         b,
-        /// The units of each panel.
-        units,
+        /// The blocks of 32 of each panel.
+        blocks,
         panel_stride,
         /// The results: for each row, the columns of one panel after another.
         c,
@@ -35,83 +50,339 @@ arguments! {
     }
 }
 
-/// For panels of `width` columns.
 pub struct BlockTile {
     pub format: Format,
-    pub width: usize,
+    /// Whether the call may have one row, and whether it may have more.
+    pub heights: [bool; 2],
 }
+
+/// A piece of one panel's block of 32.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Piece {
+    /// See [`Format::values`].
+    Values { step: usize },
+    /// See [`Format::factors`].
+    Factors { part: usize },
+    /// One weight, as a float.
+    Weight { position: usize },
+}
+
+/// Gives a piece of the block of one of the panels at hand.
+type Weights<'a> = dyn Fn(&Lanes, usize, Piece) -> Vec<Var> + 'a;
 
 impl Routine for BlockTile {
     type Arguments = BlockArguments;
 
     fn name(&self) -> String {
-        format!("blocks_{}_{:?}", self.format.encoding, self.format.dot).to_lowercase()
+        let dot = self.format.dot.map_or("float".to_owned(), |dot| format!("{dot:?}"));
+        format!("blocks_{}_{dot}", self.format.encoding).to_lowercase()
     }
 
-    fn emit(&self, e: &mut Emitter, at: BlockArguments, _: u32) {
-        let Self { format, width } = *self;
-        let (ty, vector_bytes) = (Lane::F32.by(width), 4 * width as i64);
-        let [zero, one, panels] = [0, 1, PANELS as i64].map(|number| e.b.int(number));
-        // Aligned by hand, since an accumulator that straddles two lines is slow to read back.
-        let slot = e.b.slot((PANELS * MAX_ROWS + 1) * 4 * width);
-        let slot = e.b.plus(slot, vector_bytes - 1);
-        let accumulators = e.b.immediate(BinaryOp::And, slot, -vector_bytes);
-        let accumulator = |e: &mut Emitter, rows: Var, panel: Var, row: Var| {
-            let before = e.b.mul(panel, rows);
-            let first = e.b.step(accumulators, before, vector_bytes);
-            e.b.step(first, row, vector_bytes)
+    fn variants(&self) -> u32 {
+        u32::from(self.heights[0]) | u32::from(self.heights[1]) << 1
+    }
+
+    fn emit(&self, e: &mut Emitter, at: BlockArguments, heights: u32) {
+        let tile = Tile { format: self.format, at };
+        let one_row = match heights {
+            3 => e.b.compare_to(CompareOp::Eq, at.rows, 1),
+            _ => e.b.constant(Lane::Mask.by(1), u64::from(heights & 1)),
         };
-        let block = |e: &mut Emitter, rows: Var, block: Var, panel: Var| {
-            let unit = e.b.immediate(BinaryOp::Shr, block, format.blocks().ilog2().into());
-            let index = match format.blocks() {
-                1 => zero,
-                blocks => e.b.immediate(BinaryOp::And, block, blocks as i64 - 1),
-            };
-            let unit = e.b.step(at.b, unit, format.unit_bytes(width) as i64);
-            let plane = e.b.mul(panel, at.panel_stride);
-            let unit = e.b.add(unit, plane);
-            let small = e.b.step(unit, index, 2 * width as i64);
-            let words = e.b.step(unit, index, format.block_bytes(width) as i64);
-            let small = e.b.plus(small, format.small_scales(width) as i64);
-            let words = e.b.plus(words, format.words(width) as i64);
-            let weights = format.decode(&e.lanes(width), width, [unit, small, words]);
-            let add = |e: &mut Emitter, sum: Var, a: Var| {
-                let before = e.b.load(ty, Access::at(sum, 0));
-                let after = format.accumulate(&e.lanes(width), &weights, a, before);
-                e.b.store(Access::at(sum, 0), after);
-                e.b.plus(a, activations::BYTES as i64)
-            };
-            let (start, distance) =
-                (accumulator(e, rows, panel, zero), e.b.mul(block, at.block_stride));
-            let first = e.b.add(at.a, distance);
-            if rows == one {
-                add(e, start, first);
-            } else {
-                let end = accumulator(e, rows, panel, rows);
-                e.for_loop(start..end, 4 * width, first, add);
+        e.branch(one_row, |e, one_row| if one_row { tile.one_row(e) } else { tile.many_rows(e) });
+    }
+}
+
+struct Tile {
+    format: Format,
+    at: BlockArguments,
+}
+
+impl Tile {
+    fn one_row(&self, e: &mut Emitter) {
+        let (format, zero) = (self.format, e.b.int(0));
+        let together = ONE_ROW_PANELS;
+        let zeros = vec![e.b.constant(Lane::F32.by(format.width), 0); PANELS];
+        let sums = e.for_loop(zero..self.at.blocks, 1, zeros, |e, block, mut sums| {
+            let row = self.activations(e, block);
+            for (sums, first) in sums.chunks_mut(together).zip((0..).step_by(together)) {
+                let panels = (first..first + together).map(|panel| e.b.int(panel as i64));
+                let panels = Vec::from_iter(panels);
+                let blocks = Vec::from_iter(panels.iter().map(|&it| self.block(e, it, block, 0)));
+                let l = e.lanes(format.width);
+                let factors = Vec::from_iter(blocks.iter().map(|&it| self.float_factors(&l, it)));
+                let weights =
+                    |l: &Lanes, at: usize, piece| self.decode(l, blocks[at], &factors[at], piece);
+                self.multiply(&l, &[row], together, &weights, &mut |_, _, panel, add| {
+                    sums[panel] = add(sums[panel]);
+                });
             }
+            sums
+        });
+        for (offset, sum) in (0..).step_by(4 * format.width).zip(sums) {
+            e.b.store(Access::at(self.at.c, offset), sum);
+        }
+    }
+
+    fn many_rows(&self, e: &mut Emitter) {
+        let (Self { format, at }, [zero, panels]) =
+            (self, [0, PANELS as i64].map(|it| e.b.int(it)));
+        let (ty, vector) = (Lane::F32.by(format.width), 4 * format.width);
+        let ((height, together), pieces) = (self.shape(e.target.registers), self.pieces());
+        // The vectors of a panel's pieces, and where each piece starts among them.
+        let size: usize = pieces.iter().map(|(_, vectors)| vectors).sum();
+        let place = |panel: usize, piece| {
+            let earlier = pieces.iter().take_while(|own| own.0 != piece);
+            panel * size + earlier.map(|(_, vectors)| vectors).sum::<usize>()
+        };
+        // Aligned by hand, since a vector that straddles two lines is slow to read back.
+        let slot = e.b.slot((together * size + PANELS * MAX_ROWS + 1) * vector);
+        let slot = e.b.plus(slot, vector as i64 - 1);
+        let decoded = e.b.immediate(BinaryOp::And, slot, -(vector as i64));
+        let (sums, sum_stride) =
+            (e.b.plus(decoded, (together * size * vector) as i64), PANELS * vector);
+        let (end, nothing) = (e.b.step(sums, at.rows, sum_stride as i64), e.b.constant(ty, 0));
+        e.for_loop(sums..end, vector, (), |e, sum, ()| e.b.store(Access::at(sum, 0), nothing));
+        let row_stride = format.dot.map_or(at.a_stride, |_| e.b.int(activations::BYTES as i64));
+        let weights = |l: &Lanes, panel: usize, piece| {
+            let vectors = pieces.iter().find(|own| own.0 == piece).map_or(0, |own| own.1);
+            let places = (place(panel, piece)..).take(vectors);
+            places.map(|place| l.read(Read::Words, decoded, place * vector)).collect()
         };
 
-        let (end, nothing) = (accumulator(e, at.rows, panels, zero), e.b.constant(ty, 0));
-        e.b.each(accumulators, end, vector_bytes, |b, sum| b.store(Access::at(sum, 0), nothing));
-        // Without a loop over rows, each decoded step is used at once and none is spilled.
-        let one_row = e.b.compare(CompareOp::Eq, at.rows, one);
-        e.branch(one_row, |e, one_row| {
-            let (rows, blocks) =
-                (if one_row { one } else { at.rows }, e.b.times(at.units, format.blocks() as i64));
-            e.for_loop(zero..blocks, 1, (), |e, index, ()| {
-                e.for_loop(zero..panels, 1, (), |e, panel, ()| block(e, rows, index, panel))
+        e.for_loop(zero..at.blocks, 1, (), |e, block, ()| {
+            let first_row = self.activations(e, block);
+            e.for_loop(zero..panels, together, (), |e, first, ()| {
+                let count = e.b.int(together as i64);
+                e.for_loop(zero..count, 1, (), |e, own, ()| {
+                    let (panel, to) =
+                        (e.b.add(first, own), e.b.step(decoded, own, (size * vector) as i64));
+                    let (block, l) =
+                        (self.block(e, panel, block, PREFETCH_BYTES), e.lanes(format.width));
+                    let factors = self.float_factors(&l, block);
+                    for &(piece, _) in &pieces {
+                        for (value, place) in self
+                            .decode(&l, block, &factors, piece)
+                            .into_iter()
+                            .zip(place(0, piece)..)
+                        {
+                            l.write(to, place * vector, value);
+                        }
+                    }
+                });
+                let start = e.b.step(sums, first, vector as i64);
+                [height, 1].into_iter().take(height).fold(
+                    (start, first_row),
+                    |(start, row), height| {
+                        let last = e.b.plus(end, -(((height - 1) * sum_stride) as i64));
+                        e.for_loop(
+                            start..last,
+                            height * sum_stride,
+                            (start, row),
+                            |e, sums, (_, row)| {
+                                let mut rows = vec![row];
+                                (0..height).for_each(|at| rows.push(e.b.add(rows[at], row_stride)));
+                                let l = e.lanes(format.width);
+                                self.multiply(
+                                    &l,
+                                    &rows[..height],
+                                    together,
+                                    &weights,
+                                    &mut |l, row, panel, add| {
+                                        let offset = row * sum_stride + panel * vector;
+                                        l.write(
+                                            sums,
+                                            offset,
+                                            add(l.read(Read::Words, sums, offset)),
+                                        );
+                                    },
+                                );
+                                (e.b.plus(sums, (height * sum_stride) as i64), rows[height])
+                            },
+                        )
+                    },
+                );
             });
         });
-        e.for_loop(zero..at.rows, 1, (), |e, row, ()| {
-            let distance = e.b.mul(row, at.c_stride);
-            let to = e.b.add(at.c, distance);
-            for panel in 0..PANELS as i64 {
-                let number = e.b.int(panel);
-                let sum = accumulator(e, at.rows, number, row);
-                let total = e.b.load(ty, Access::at(sum, 0));
-                e.b.store(Access::at(to, (panel * vector_bytes) as i32), total);
-            }
+        e.for_loop(sums..end, sum_stride, at.c, |e, sums, to| {
+            let l = e.lanes(format.width);
+            (0..sum_stride)
+                .step_by(vector)
+                .for_each(|at| l.write(to, at, l.read(Read::Words, sums, at)));
+            e.b.add(to, at.c_stride)
         });
+    }
+
+    /// The rows and the panels that are multiplied at once.
+    fn shape(&self, registers: usize) -> (usize, usize) {
+        let (format, planes) = (self.format, if self.format.is_split() { 2 } else { 1 });
+        let together = registers / 8 / planes;
+        // A weight for each, an activation and a product need registers too.
+        let spare = registers - together * planes - 2;
+        let each = planes + usize::from(self.run() < STEPS / format.parts());
+        ((spare / (together * each)).min(4), together)
+    }
+
+    /// The steps whose products an accumulator holds before it is widened.
+    fn run(&self) -> usize {
+        match self.format.dot {
+            // 8 * 2 * 15 * 127 is below 2^15.
+            Some(Dot::U8I8Halves) if !self.format.is_split() => 128 >> self.format.value_bits(),
+            _ => STEPS,
+        }
+        .min(STEPS / self.format.parts())
+    }
+
+    /// The pieces that a block is decoded to, with the vectors of each.
+    fn pieces(&self) -> Vec<(Piece, usize)> {
+        let format = self.format;
+        if format.dot.is_none() {
+            return (0..ACTIVATION_BLOCK).map(|position| (Piece::Weight { position }, 1)).collect();
+        }
+        let [values, factors] =
+            [format.is_split(), format.has_minimum()].map(|more| 1 + usize::from(more));
+        let values = (0..STEPS).map(|step| (Piece::Values { step }, values));
+        values.chain((0..format.parts()).map(|part| (Piece::Factors { part }, factors))).collect()
+    }
+
+    /// The first row's activations for a block.
+    fn activations(&self, e: &mut Emitter, block: Var) -> Var {
+        let stride =
+            self.format.dot.map_or(e.b.int(4 * ACTIVATION_BLOCK as i64), |_| self.at.a_stride);
+        let distance = e.b.mul(block, stride);
+        e.b.add(self.at.a, distance)
+    }
+
+    /// Finds a block of a panel, and prefetches as much from so many bytes `ahead`.
+    fn block(&self, e: &mut Emitter, panel: Var, block: Var, ahead: usize) -> Block {
+        let (format, b) = (self.format, &mut e.b);
+        let unit = b.immediate(BinaryOp::Shr, block, format.blocks().ilog2().into());
+        let index = match format.blocks() {
+            1 => b.int(0),
+            blocks => b.immediate(BinaryOp::And, block, blocks as i64 - 1),
+        };
+        let (plane, distance) =
+            (b.mul(panel, self.at.panel_stride), b.times(unit, format.unit_bytes() as i64));
+        let first = b.add(self.at.b, plane);
+        let unit = b.add(first, distance);
+        if ahead > 0 {
+            let share = format.unit_bytes() / format.blocks();
+            let start = b.step(unit, index, share as i64);
+            for offset in (ahead..ahead + share).step_by(LINE) {
+                let line = b.plus(start, offset as i64);
+                b.prefetch(line);
+            }
+        }
+        let multipliers = b.step(unit, index, (format.parts() * format.width) as i64);
+        Block { unit, multipliers, codes: b.step(unit, index, format.block_bytes() as i64) }
+    }
+
+    /// The factors of each part, if weights become floats.
+    fn float_factors(&self, l: &Lanes, block: Block) -> Vec<Vec<Var>> {
+        let parts = if self.format.dot.is_none() { self.format.parts() } else { 0 };
+        (0..parts).map(|part| self.format.factors(l, block, part)).collect()
+    }
+
+    fn decode(
+        &self,
+        l: &Lanes,
+        block: Block,
+        float_factors: &[Vec<Var>],
+        piece: Piece,
+    ) -> Vec<Var> {
+        let format = self.format;
+        match piece {
+            Piece::Values { step } => format.values(l, block, step),
+            Piece::Factors { part } => format.factors(l, block, part),
+            Piece::Weight { position } => {
+                let bytes = format.values(l, block, position / 4)[0];
+                let value =
+                    l.to_float(l.and(l.shift_right(bytes, position as u32 % 4 * 8), l.bits(255)));
+                vec![match float_factors[position * format.parts() / ACTIVATION_BLOCK][..] {
+                    [scale, minimum] => l.mul_add(value, scale, minimum),
+                    ref only => l.mul(value, only[0]),
+                }]
+            }
+        }
+    }
+
+    /// Multiplies one block of `rows` by that of so many `panels`. `update` gets each row and
+    /// panel, with what to do to its accumulator.
+    fn multiply(
+        &self,
+        l: &Lanes,
+        rows: &[Var],
+        panels: usize,
+        weights: &Weights,
+        update: &mut Update,
+    ) {
+        let Some(dot) = self.format.dot else {
+            return multiply_floats(l, rows, panels, weights, update);
+        };
+        let (parts, zero) = (self.format.parts(), l.bits(0));
+        for part in 0..parts {
+            let mut wholes = vec![vec![zero; panels]; rows.len()];
+            for first in (part * STEPS / parts..(part + 1) * STEPS / parts).step_by(self.run()) {
+                let mut sums = vec![vec![[zero; 2]; panels]; rows.len()];
+                for step in first..first + self.run() {
+                    let values = |panel| weights(l, panel, Piece::Values { step });
+                    // One row uses each at once, which leaves more registers.
+                    let shared = (rows.len() > 1).then(|| Vec::from_iter((0..panels).map(values)));
+                    for (&row, sums) in rows.iter().zip(&mut sums) {
+                        let bytes = l.read(Read::Broadcast, row, 4 * step);
+                        for (panel, sums) in sums.iter_mut().enumerate() {
+                            let own = shared
+                                .as_ref()
+                                .map_or_else(|| values(panel), |all| all[panel].clone());
+                            sums.iter_mut()
+                                .zip(own)
+                                .for_each(|(sum, it)| *sum = l.dot(dot, *sum, it, bytes));
+                        }
+                    }
+                }
+                for (whole, &[low, high]) in wholes.iter_mut().flatten().zip(sums.iter().flatten())
+                {
+                    *whole = match dot {
+                        Dot::U8I8Halves => l.dot(Dot::I16, *whole, low, l.bits(0x0001_0001)),
+                        _ => low,
+                    };
+                    if self.format.is_split() {
+                        *whole = l.dot(Dot::I16, *whole, high, l.bits(0x0010_0010));
+                    }
+                }
+            }
+            let total = if parts == 1 { activations::SUM } else { activations::HALF_SUMS[part] };
+            let factors =
+                Vec::from_iter((0..panels).map(|it| weights(l, it, Piece::Factors { part })));
+            for (at, (&row, wholes)) in rows.iter().zip(wholes).enumerate() {
+                let [scale, total] =
+                    [activations::SCALE, total].map(|it| l.read(Read::Broadcast, row, it));
+                for (panel, (whole, factors)) in wholes.into_iter().zip(&factors).enumerate() {
+                    update(l, at, panel, &|sum| {
+                        let sum =
+                            factors.get(1).map_or(sum, |&minimum| l.mul_add(minimum, total, sum));
+                        l.mul_add(l.to_float(whole), l.mul(factors[0], scale), sum)
+                    });
+                }
+            }
+        }
+    }
+}
+
+type Update<'a> = dyn FnMut(&Lanes, usize, usize, &dyn Fn(Var) -> Var) + 'a;
+
+fn multiply_floats(l: &Lanes, rows: &[Var], panels: usize, weights: &Weights, update: &mut Update) {
+    let mut sums = vec![vec![l.bits(0); panels]; rows.len()];
+    for position in 0..ACTIVATION_BLOCK {
+        let each =
+            Vec::from_iter((0..panels).map(|it| weights(l, it, Piece::Weight { position })[0]));
+        for (&row, sums) in rows.iter().zip(&mut sums) {
+            let a = l.read(Read::Broadcast, row, 4 * position);
+            sums.iter_mut().zip(&each).for_each(|(sum, &weight)| *sum = l.mul_add(a, weight, *sum));
+        }
+    }
+    for (row, sums) in sums.into_iter().enumerate() {
+        for (panel, own) in sums.into_iter().enumerate() {
+            update(l, row, panel, &|sum| l.add(sum, own));
+        }
     }
 }

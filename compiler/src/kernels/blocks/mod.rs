@@ -1,4 +1,4 @@
-//! Products with block-quantized weights, whose rows are quantized first.
+//! Products with block-quantized weights, whose rows may be quantized first.
 //!
 //! ```text
 //! parallel for (rows, PANELS panels): the block tile, then the epilogue
@@ -8,6 +8,7 @@ mod format;
 mod matching;
 mod microkernel;
 mod quantize;
+mod unpack;
 
 use std::sync::Arc;
 
@@ -28,37 +29,33 @@ use crate::stage::{Stage, Storage};
 use crate::vectorize::cost::Work;
 use crate::vectorize::run_epilogue;
 
-/// Of ([`QuantizeRows`], the panels of weights, those weights as they were stored): the `f32`
-/// product. The kernel reads the panels, and the interpreter what was stored.
+/// Of (`f32` rows or [`QuantizeRows`], the panels of weights, those weights as they were stored):
+/// the `f32` product. The kernel reads the panels, and the interpreter what was stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlockMatMul {
-    format: Format,
-    /// The columns of a panel.
-    width: usize,
-}
+pub struct BlockMatMul(Format);
 
 impl Extension for BlockMatMul {
     fn describe(&self) -> String {
-        format!(
-            "block_matmul {} by {:?}, {} wide",
-            self.format.encoding, self.format.dot, self.width
-        )
+        let Format { encoding, dot, width } = self.0;
+        let by = dot.map_or("f32".to_owned(), |dot| format!("{dot:?}"));
+        format!("block_matmul {encoding} by {by}, {width} wide")
     }
 
     fn evaluate(&self, operands: &[&Array], ty: &TensorType, _: Resolve) -> Result<Array> {
         let weights =
-            chain(operands[2], [Op::Dequantize(self.format.encoding), Op::Permute(vec![1, 0])])?;
-        apply(
-            &Op::MatMul { accumulator: ty.dtype },
-            &[&QuantizeRows::dequantize(operands[0])?, &weights],
-        )
+            chain(operands[2], [Op::Dequantize(self.0.encoding), Op::Permute(vec![1, 0])])?;
+        let rows = match self.0.dot {
+            Some(_) => QuantizeRows::dequantize(operands[0])?,
+            None => operands[0].clone(),
+        };
+        apply(&Op::MatMul { accumulator: ty.dtype }, &[&rows, &weights])
     }
 }
 
 impl Operator for BlockMatMul {
     fn kernel(&self, operands: &mut dyn Operands, _: &[Index]) -> WithEpilogue {
         let [a, b] = [0, 1].map(|k| operands.whole(k));
-        let (operator, blocks) = (*self, operands.shape(0)[0].clone());
+        let (operator, blocks) = (*self, &operands.shape(1)[2] * self.0.blocks());
         Box::new(move |epilogue| Arc::new(BlockProduct { operator, a, b, blocks, epilogue }))
     }
 }
@@ -91,20 +88,32 @@ impl Kind for BlockProduct {
     fn cost(&self) -> Work {
         let [m, n] = [0, 1].map(|axis| &self.epilogue.indices[axis].extent);
         // Reading a block from outside the core costs as much as several rows do.
-        let each_block = Work::new(m * (2 * ACTIVATION_BLOCK), (m + 4) * 12);
+        let each_block = Work::new(
+            m * (2 * ACTIVATION_BLOCK),
+            (m + 4) * if self.operator.0.dot.is_some() { 12 } else { 32 },
+        );
         Work::of(&self.epilogue) + each_block.times(n * &self.blocks)
     }
 
     fn lower(&self, e: &mut KernelEmitter) -> Dim {
-        let (BlockMatMul { format, width }, [m, n]) =
+        let (BlockMatMul(format), [m, n]) =
             (self.operator, [0, 1].map(|axis| &self.epilogue.indices[axis]));
-        let (units, size) = (self.blocks.floor_div(format.blocks()), PANELS * width);
+        let (units, size) = (self.blocks.floor_div(format.blocks()), PANELS * format.width);
         let (block, group) =
             (e.fresh(m.extent.ceil_div(MAX_ROWS)), e.fresh(n.extent.ceil_div(size)));
         let (rows, columns) = (Range::block(m, &block, MAX_ROWS), Range::block(n, &group, size));
         let accumulators = e.reserve(m.extent.minimum(MAX_ROWS) * (4 * size));
         let (direct, panel_bytes) =
-            (direct_output(&self.epilogue, [m, n], size), &units * format.unit_bytes(width));
+            (direct_output(&self.epilogue, [m, n], size), &units * format.unit_bytes());
+        let (first_row, a_stride) = match format.dot {
+            Some(_) => (&rows.start * activations::BYTES, &m.extent * activations::BYTES),
+            None => (
+                &rows.start * &self.blocks * ACTIVATION_BLOCK,
+                &self.blocks * (4 * ACTIVATION_BLOCK),
+            ),
+        };
+        let has_one = m.extent.as_usize().is_none_or(|rows| rows % MAX_ROWS == 1);
+        let tile = BlockTile { format, heights: [has_one, !m.extent.is_at_most(1)] };
         e.tasks(&[block, group.clone()], |e, _| {
             let (c, c_stride) = match &direct {
                 Some((to, stride)) => {
@@ -113,16 +122,16 @@ impl Kind for BlockProduct {
                 None => (accumulators, Dim::from(4 * size)),
             };
             let arguments = BlockArguments {
-                a: e.address(&self.a.at(&rows.start * activations::BYTES)),
-                block_stride: e.dim(&m.extent * activations::BYTES),
+                a: e.address(&self.a.at(&first_row)),
+                a_stride: e.dim(&a_stride),
                 rows: e.dim(&rows.length),
                 b: e.address(&self.b.at(&panel_bytes * &group)),
-                units: e.dim(&units),
+                blocks: e.dim(&self.blocks),
                 panel_stride: e.dim(&group.extent * &panel_bytes),
                 c,
                 c_stride: e.dim(c_stride),
             };
-            e.call(BlockTile { format, width }, arguments);
+            e.call(tile, arguments);
             if direct.is_none() {
                 run_epilogue(e, &self.epilogue, (c, DType::F32), &[rows, columns], &[size.into()]);
             }

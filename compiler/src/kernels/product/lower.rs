@@ -12,6 +12,7 @@
 //! stay in level 1, and the tile has time to prefetch what the epilogue will read and write.
 
 use tensorkiln_ir::kernel::{Access, CompareOp, Var};
+use tensorkiln_ir::limits::SUM_ALIGNMENT;
 use tensorkiln_ir::{Cpu, DType, Dim};
 
 use super::{MAX_ROWS, Prefetch, Product, TileArguments, TileCall, direct_output};
@@ -231,8 +232,10 @@ impl<'a> Workspace<'a> {
             (first_tap, start, words) = (Dim::from(&block) * &each, Dim::ZERO, run.clone());
             tap_count = each.minimum(taps - &first_tap);
         } else {
-            let parts = run.ceil_div(BLOCK_WORDS).maximum(1);
-            let each = run.ceil_div(&parts).round_up(16);
+            let is_fixed = e.batch_invariant && run.as_const().is_none();
+            let parts = run.ceil_div(if is_fixed { SUM_ALIGNMENT } else { BLOCK_WORDS }).maximum(1);
+            let each =
+                if is_fixed { SUM_ALIGNMENT.into() } else { run.ceil_div(&parts).round_up(16) };
             block = e.fresh((taps * &parts).maximum(1));
             first_tap = Dim::from(&block).floor_div(&parts);
             (tap_count, start) = (taps.minimum(1), Dim::from(&block).modulo(&parts) * &each);

@@ -126,10 +126,13 @@ impl Routine for TileCall {
         e.branch(one_row, |e, one_row| {
             if one_row {
                 at_once.iter().fold(zero, |done, &panels| {
+                    // With fewer than eight accumulators, it has a set for every so many words.
+                    let sets = (8 / (panels * across).next_power_of_two()).clamp(1, 4);
+                    let sets = if e.batch_invariant { 1 } else { sets };
                     let end = e.b.immediate(BinaryOp::And, all.panels, -(panels as i64));
                     e.for_loop(done..end, panels, (), |e, index, ()| {
                         let corner = panel(e, index);
-                        let shape = Registers { tile, rows: 1, panels, vectors: across };
+                        let shape = Registers { tile, rows: 1, panels, vectors: across, sets };
                         shape.multiply(e, &TileArguments { prefetch: zero, ..corner }, false);
                     });
                     end
@@ -148,7 +151,7 @@ impl Routine for TileCall {
                     let b = e.b.step(whole.b, column, tile.factors.panel_word().1 as i64);
                     let corner =
                         TileArguments { b, c: e.b.step(whole.c, column, 4), prefetch, ..all };
-                    Registers { tile, rows: MAX_ROWS, panels: 1, vectors }
+                    Registers { tile, rows: MAX_ROWS, panels: 1, vectors, sets: 1 }
                         .all_rows(e, &corner, &heights);
                 });
             });
@@ -163,6 +166,8 @@ struct Registers {
     rows: usize,
     panels: usize,
     vectors: usize,
+    /// Of accumulators, which take turns.
+    sets: usize,
 }
 
 impl Registers {
@@ -202,8 +207,7 @@ impl Registers {
         let (zero, columns) = (e.b.int(0), self.panels * self.vectors);
         let start_of = |row| e.b.load(Type::I64, Access::at(at.a_rows, 8 * row as i32));
         let a_rows: Vec<Var> = (0..self.rows).map(start_of).collect();
-        // With fewer than eight accumulators, one row has a set of them for every so many words.
-        let sets = if self.rows == 1 { (8 / columns.next_power_of_two()).clamp(1, 4) } else { 1 };
+        let sets = self.sets;
         let unroll = if self.rows == 1 { sets } else { self.tile.unroll() };
         let zeros = vec![vec![e.b.constant(ty, 0); columns]; sets * self.rows];
 

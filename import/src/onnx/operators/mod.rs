@@ -86,6 +86,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("", text::OPERATORS),
     ("ai.onnx.preview", attention::PREVIEW_OPERATORS),
     ("com.microsoft", microsoft::attention::OPERATORS),
+    ("com.microsoft", microsoft::blocks::OPERATORS),
     ("com.microsoft", microsoft::fused::OPERATORS),
     ("com.microsoft", microsoft::grouped::OPERATORS),
     ("com.microsoft", microsoft::quantized::OPERATORS),

@@ -10,7 +10,8 @@ use crate::onnx::known;
 use crate::onnx::node::{Node, missing};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("DequantizePacked", dequantize).note("The formats q4_0, q5_0, q8_0, q4_k, q5_k and q6_k"),
+    one("DequantizePacked", dequantize)
+        .note("The GGUF formats that [language models](language-models.md) may have"),
     one("Pack", pack),
     one("Unpack", unpack),
 ];
@@ -109,8 +110,8 @@ fn unpack(b: &mut Builder, node: &Node) -> Result<Value> {
 
 fn dequantize(b: &mut Builder, node: &Node) -> Result<Value> {
     let format = node.text("format")?.ok_or_else(|| missing("format"))?;
-    let named = |encoding: &Encoding| format.strip_prefix("gguf:") == Some(encoding.name());
-    let Some(encoding) = Encoding::ALL.into_iter().find(named) else {
+    let named = |encoding: &Encoding| format == format!("gguf:{encoding}");
+    let Some(encoding) = Encoding::GGUF.iter().copied().find(named) else {
         bail!(Unsupported, "the format {format:?} is not supported");
     };
     let shape: Vec<Dim> = node.required_ints("shape")?.iter().map(|&size| size.into()).collect();

@@ -16,7 +16,7 @@ fn weights_are_mapped_and_keep_their_type() {
     let (folder, tiny) = (tempdir().unwrap(), Tiny::new("llama", json!({})));
     let file = tiny.write_gguf(&folder.path().join("a.gguf"), Storage::Blocks(Encoding::Q5_0));
     let shards = tiny.write_folder(folder.path(), DType::BF16, 2);
-    for (path, dtype) in [(file, WeightType::Q5_0), (shards, WeightType::Bf16)] {
+    for (path, dtype) in [(file, WeightType::Blocks(Encoding::Q5_0)), (shards, WeightType::Bf16)] {
         let checkpoint = Checkpoint::open_with(&path, tensorkiln_ir::FileAccess::Map).unwrap();
         assert!(checkpoint.tensors().values().all(|tensor| tensor.bytes.is_mapped()));
         let list = NodeList::of_checkpoint(&checkpoint).unwrap();
@@ -100,7 +100,7 @@ fn damaged_gguf_files_are_refused() {
     let name = b"token_embd.weight";
     let entry = whole.windows(name.len()).position(|bytes| bytes == name).unwrap() + name.len();
     assert_refused(patched(entry + 4, &[255; 16]), "cut short");
-    assert_refused(patched(entry + 20, &[11]), "\"token_embd.weight\": the weight type q3_k");
+    assert_refused(patched(entry + 20, &[16]), "\"token_embd.weight\": the weight type iq2_xxs");
     assert_refused(patched(entry + 20, &[12]), "a row of 32 is not made of q4_k blocks");
 
     tiny.gguf_keys.insert("general.architecture".into(), "mamba".into());

@@ -61,8 +61,22 @@ fn shards_and_gguf_files_give_the_same_logits() {
 #[test]
 fn blocks_decode_as_the_gguf_package_decodes_them() {
     // The sum of each value times its position plus one, from gguf.dequantize on the same bytes.
-    let sums = [-147.300274, 225.906715, -563.400307, -2410.078300, 2292.715741, -346.334335];
-    for (encoding, want) in Encoding::ALL.into_iter().zip(sums) {
+    let sums = [
+        -147.300274,
+        225.906715,
+        -563.400307,
+        -2410.078300,
+        2292.715741,
+        -346.334335,
+        -472.949825,
+        -1389.973831,
+        2517.215195,
+        204.294365,
+        797.928460,
+        -70.284777,
+    ];
+    assert_eq!(sums.len(), Encoding::GGUF.len());
+    for (encoding, want) in Encoding::GGUF.iter().copied().zip(sums) {
         let values = encoding.dequantize(&Array::vector(seeded_blocks(encoding, 512, 7))).unwrap();
         let sum: f64 =
             values.iter().zip(1..).map(|(x, weight)| x.to_f64() * f64::from(weight)).sum();

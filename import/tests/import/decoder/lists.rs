@@ -75,7 +75,7 @@ fn broken_lists_name_the_fault() {
         ("/nodes/0/condition", json!("sunny"), "\"sunny\" is no condition"),
         ("/nodes/0/condition", json!("has_pos_emb"), "is no condition"),
         ("/nodes/0/layer", json!(2), "only 2 layers"),
-        ("/nodes/0/kernel_dtype", json!("q2_k"), "q2_k"),
+        ("/nodes/0/kernel_dtype", json!("iq1_s"), "iq1_s"),
         ("/buffers/0/alias_of", json!("lm_head_weight"), "circle"),
         ("/buffers/0/shape/0/dim", json!("width"), "no dimension \"width\""),
         ("/buffers/1/name", json!("token_emb"), "two buffers"),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 use tensorkiln_import::decoder::Storage;
-use tensorkiln_import::decoder::gguf::{MAGIC, TYPES};
+use tensorkiln_import::decoder::gguf::{MAGIC, types};
 use tensorkiln_import::tensors::safetensors;
 use tensorkiln_ir::{Array, DType, Encoding, Scalar};
 
@@ -34,14 +34,17 @@ pub fn seeded_blocks(encoding: Encoding, values: usize, seed: usize) -> Vec<u8> 
         Encoding::Q4_0 | Encoding::Q5_0 => &[1e-2],
         Encoding::Q4K => &[2e-4, 1.5e-3],
         Encoding::Q5K => &[1e-4, 1.5e-3],
-        Encoding::Q6K => &[5e-5],
+        Encoding::Q6K | Encoding::IQ4XS => &[5e-5],
+        Encoding::Q4_1 | Encoding::Q5_1 => &[8e-3, -9e-2],
+        Encoding::Q2K => &[8e-3, 1.2e-2],
+        _ => &[2e-3],
     };
     for block in bytes.chunks_mut(encoding.block_bytes()) {
         let jitter =
             (f64::from(next() % 64) + 32.0) / if next().is_multiple_of(2) { 64.0 } else { -64.0 };
-        for (&offset, factor) in encoding.factor_offsets().iter().zip(factors) {
+        for (field, factor) in encoding.fields().factors().zip(factors) {
             let bits = Scalar::from_f64(DType::F16, factor * jitter).bits() as u16;
-            block[offset..][..2].copy_from_slice(&bits.to_le_bytes());
+            block[field.start..][..2].copy_from_slice(&bits.to_le_bytes());
         }
     }
     bytes
@@ -222,7 +225,7 @@ impl Tiny {
             file.extend(encode(&tensor.gguf_name[..].into()).1);
             file.extend((tensor.shape.len() as u32).to_le_bytes());
             file.extend(tensor.shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
-            file.extend(TYPES.iter().find(|row| row.1 == storage).unwrap().0.to_le_bytes());
+            file.extend(types().find(|row| row.1 == storage).unwrap().0.to_le_bytes());
             data.resize(data.len().next_multiple_of(32), 0);
             file.extend((data.len() as u64).to_le_bytes());
             let values = self.gguf_values(tensor);

@@ -1,4 +1,4 @@
-//! ONNX Runtime's `Attention` and `MultiHeadAttention`.
+//! ONNX Runtime's `Attention`, `QAttention` and `MultiHeadAttention`.
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
@@ -13,12 +13,14 @@ use crate::onnx::operators::attention::{
     join_heads, per_entry, positions, scores, split_heads, weighted,
 };
 use crate::onnx::operators::indexing::select;
+use crate::onnx::operators::quantize::{Quantized, scaled_matmul};
 use crate::onnx::operators::slicing::pieces;
 use crate::onnx::operators::{Operator, many};
 
 pub const OPERATORS: &[Operator] = &[
     many("Attention", attention).note("No rotary embedding, shared cache buffer or 4-axis mask"),
     many("MultiHeadAttention", multi_head).note("No shared cache buffer or beam indirection"),
+    many("QAttention", quantized).note("As `Attention`"),
 ];
 
 /// Which keys a padding mask lets each query see, in any of the forms that it comes in.
@@ -49,17 +51,17 @@ fn attend(
     b: &mut Builder,
     node: &Node,
     [query, key, value]: [Value; 3],
-    mask: usize,
+    [mask, bias]: [Option<Value>; 2],
     past: &Dim,
 ) -> Result<Value> {
     let mut all = scores(b, node, query, key)?;
     let ([queries, keys], shape) = (positions(b, all)?, b.shape(all));
     let penalty = node.float("mask_filter_value", -1e4)?;
-    if let Some(mask) = node.optional(mask)? {
+    if let Some(mask) = mask {
         let penalty = unpadded(b, mask, &keys, &shape[0])?.select(0.0, penalty);
         all = (of(all) + penalty.cast(b.dtype(all))).build(b)?;
     }
-    all = plus(b, all, node.optional(5)?)?;
+    all = plus(b, all, bias)?;
     if node.flag("unidirectional", false)? {
         // The last query sees every key, even where there are more of those than of queries.
         let last_seen = match shape[3].is_at_most(past + &shape[2]) {
@@ -70,32 +72,50 @@ fn attend(
     }
     let weights = b.coerce(all, &shape).and_then(|all| b.softmax(all, 3))?;
     let result = weighted(b, weights, value).and_then(|result| join_heads(b, result))?;
-    b.cast(result, b.dtype(node.input(0)?))
+    b.cast(result, b.dtype(query))
 }
 
 fn attention(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
-    require_off(node, &["do_rotary", "past_present_share_buffer"])?;
     // Nothing is turned.
     node.ignore(&["rotary_embedding_dim"]);
-    let (x, weights, heads) = (node.input(0)?, node.input(1)?, node.count("num_heads", None)?);
+    let projected = b.matmul(node.input(0)?, node.input(1)?)?;
+    self_attention(b, node, projected, [node.optional(3)?, node.optional(5)?], node.optional(4)?)
+}
+
+fn quantized(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
+    let (x, weights) = (Quantized::new(b, node, [0, 3, 6])?, Quantized::new(b, node, [1, 4, 7])?);
+    let projected = scaled_matmul(b, &x, &weights)?.cast(b.dtype(x.scale)).build(b)?;
+    self_attention(b, node, projected, [node.optional(5)?, None], node.optional(8)?)
+}
+
+/// From queries, keys and values side by side, to which input 2 is yet to be added.
+fn self_attention(
+    b: &mut Builder,
+    node: &Node,
+    projected: Value,
+    mask_and_bias: [Option<Value>; 2],
+    past: Option<Value>,
+) -> Result<Vec<Value>> {
+    require_off(node, &["do_rotary", "past_present_share_buffer"])?;
+    let heads = node.count("num_heads", None)?;
     let widths = match node.ints("qkv_hidden_sizes")? {
         Some(widths) => widths.iter().map(|&width| Dim::from(width)).collect(),
-        None => vec![shape_of::<2>(b, weights)?[1].floor_div(3); 3],
+        None => vec![shape_of::<2>(b, node.input(1)?)?[1].floor_div(3); 3],
     };
     ensure!(widths.len() == 3, "qkv_hidden_sizes must have 3 values");
-    let all = b.matmul(x, weights).and_then(|all| plus(b, all, node.optional(2)?))?;
+    let all = plus(b, projected, node.optional(2)?)?;
     let mut parts = [all; 3];
     for (part, piece) in parts.iter_mut().zip(pieces(b, all, 2, &widths)?) {
         *part = split_heads(b, piece, heads)?;
     }
     let mut before = Dim::ZERO;
-    if let Some(past) = node.optional(4)? {
+    if let Some(past) = past {
         before = b.size(past, 3)?;
         for (which, part) in parts[1..].iter_mut().enumerate() {
             *part = select(b, past, 0, which).and_then(|past| b.concat(&[past, *part], 2))?;
         }
     }
-    let mut outputs = vec![attend(b, node, parts, 3, &before)?];
+    let mut outputs = vec![attend(b, node, parts, mask_and_bias, &before)?];
     outputs.extend(node.wants(1).then(|| b.stack(&parts[1..], 0)).transpose()?);
     Ok(outputs)
 }
@@ -128,5 +148,9 @@ fn multi_head(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
         (parts[1], parts[2]) =
             (b.concat(&[past, parts[1]], 2)?, b.concat(&[node.input(7)?, parts[2]], 2)?);
     }
-    Ok(vec![attend(b, node, parts, 4, &before)?, parts[1], parts[2]])
+    Ok(vec![
+        attend(b, node, parts, [node.optional(4)?, node.optional(5)?], &before)?,
+        parts[1],
+        parts[2],
+    ])
 }

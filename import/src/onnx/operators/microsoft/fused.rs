@@ -8,19 +8,21 @@ use crate::onnx::node::{Node, shape_of};
 use crate::onnx::operators::indexing::zeros;
 use crate::onnx::operators::normalize::{affine, normalized};
 use crate::onnx::operators::product::{gemm, transposed};
+use crate::onnx::operators::quantize::Quantized;
 use crate::onnx::operators::recurrent::Activation;
 use crate::onnx::operators::{Operator, as_float, conv, many, one, widen};
 
 pub const OPERATORS: &[Operator] = &[
     one("BiasGelu", |b, n| biased(b, n, Builder::gelu)),
     // ONNX Runtime gives the lengths, whatever the type of mask index.
-    many("EmbedLayerNormalization", embed_norm).ignoring(&["mask_index_type"]),
+    many("EmbedLayerNormalization", |b, n| embed_norm(b, n, false)).ignoring(&["mask_index_type"]),
     one("FastGelu", |b, n| biased(b, n, Builder::gelu_tanh)),
     one("FusedConv", fused_conv),
     // No activation that is supported has a gamma.
     one("FusedGemm", fused_gemm).ignoring(&["activation_gamma"]),
     one("FusedMatMul", fused_matmul),
     one("Gelu", |b, n| b.gelu(n.input(0)?)),
+    many("QEmbedLayerNormalization", |b, n| embed_norm(b, n, true)),
     one("QuickGelu", |b, n| {
         as_float(b, n, |b, x| (of(x) * (of(x) * n.float("alpha", 1.702)?).sigmoid()).build(b))
     }),
@@ -57,19 +59,30 @@ fn skip_norm(b: &mut Builder, node: &Node, centred: bool) -> Result<Vec<Value>> 
     ])
 }
 
-fn embed_norm(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
-    let (words, dtype) = (node.input(0)?, b.dtype(node.input(2)?));
-    let [batch, length] = shape_of(b, words)?;
-    let places = match node.optional(8)? {
-        Some(places) => b.gather(node.input(3)?, &[places])?,
-        None => b.narrow(node.input(3)?, 0, 0, length)?,
+fn embed_norm(b: &mut Builder, node: &Node, quantized: bool) -> Result<Vec<Value>> {
+    // What `values` from the input `at` stand for. Its scale and its zero point come after the mask.
+    let floats = |b: &mut Builder, at: usize, values: Value| match quantized {
+        true => Quantized { values, ..Quantized::new(b, node, [at, at + 6, at + 11])? }
+            .floats(b)
+            .build(b),
+        false => Ok(values),
     };
-    let segments =
-        node.optional(1)?.map(|segments| b.gather(node.input(4)?, &[segments])).transpose()?;
-    let sum = b.gather(node.input(2)?, &[words]).and_then(|words| widen(b, words))?;
+    let rows = |b: &mut Builder, at: usize, ids: Value| {
+        b.gather(node.input(at)?, &[ids]).and_then(|rows| floats(b, at, rows))
+    };
+    let [batch, length] = shape_of(b, node.input(0)?)?;
+    let places = match if quantized { None } else { node.optional(8)? } {
+        Some(places) => rows(b, 3, places)?,
+        None => b.narrow(node.input(3)?, 0, 0, length).and_then(|first| floats(b, 3, first))?,
+    };
+    let segments = node.optional(1)?.map(|segments| rows(b, 4, segments)).transpose()?;
+    let words = rows(b, 2, node.input(0)?)?;
+    let (dtype, sum) = (b.dtype(words), widen(b, words)?);
     let sum = plus(b, sum, Some(places)).and_then(|sum| plus(b, sum, segments))?;
     let unit = b.layer_norm(sum, &[2], node.float("epsilon", 1e-12)?)?;
-    let result = affine(b, unit, node.input(5)?, node.optional(6)?)?;
+    let gain = floats(b, 5, node.input(5)?)?;
+    let shift = node.optional(6)?.map(|shift| floats(b, 6, shift)).transpose()?;
+    let result = affine(b, unit, gain, shift)?;
     let lengths = match node.optional(7)? {
         Some(mask) => {
             of(mask).eq(1).cast(DType::I32).build(b).and_then(|ones| b.sum(ones, &[1], false))?

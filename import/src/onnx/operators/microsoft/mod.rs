@@ -1,6 +1,7 @@
 //! The `com.microsoft` operators that ONNX Runtime's optimizer and quantizer write into models.
 
 pub(super) mod attention;
+pub(super) mod blocks;
 pub(super) mod fused;
 pub(super) mod grouped;
 pub(super) mod quantized;

@@ -1,18 +1,17 @@
 //! The operators that ONNX Runtime's quantizers write.
 
 use tensorkiln_ir::graph::Binary;
-use tensorkiln_ir::{Array, DType, Dim, Result, Value, ensure};
+use tensorkiln_ir::{DType, Result, Value, ensure};
 use tensorkiln_ops::Builder;
 
 use super::fused::plus;
-use super::require_off;
-use crate::onnx::formula::{Formula, of};
+use crate::onnx::formula::of;
 use crate::onnx::node::Node;
 use crate::onnx::operators::product::transposed;
 use crate::onnx::operators::quantize::{
     self, Quantized, integer_matmul, requantize, scaled_matmul,
 };
-use crate::onnx::operators::{Operator, activation, many, one, pool, recurrent, widen};
+use crate::onnx::operators::{Operator, activation, many, one, pool, recurrent};
 
 pub const OPERATORS: &[Operator] = &[
     one("DequantizeLinear", quantize::dequantize),
@@ -23,8 +22,6 @@ pub const OPERATORS: &[Operator] = &[
         let product = scaled_matmul(b, &x, &y)?.build(b)?;
         plus(b, product, n.optional(6)?).and_then(|sum| b.cast(sum, b.dtype(x.scale)))
     }),
-    one("MatMulNBits", matmul_bits)
-        .note("2, 4 or 8 bits. The weights are widened to floats at load"),
     one("QGemm", gemm),
     one("QLinearAdd", |b, n| binary(b, n, Binary::Add)),
     one("QLinearAveragePool", |b, n| unary(b, n, pool::average)).note("Channels first"),
@@ -85,42 +82,4 @@ fn gemm(b: &mut Builder, node: &Node) -> Result<Value> {
     let sums = integer_matmul(b, &x, &y).and_then(|sums| plus(b, sums, node.optional(6)?))?;
     let result = of(sums).cast(DType::F32) * (of(x.scale) * y.scale * node.float("alpha", 1.0)?);
     if node.optional(7)?.is_some() { requantize(b, node, result, 7) } else { result.build(b) }
-}
-
-/// The first `count` codes of `bits` bits in each of the `rows` of some bytes, lowest bits first.
-fn codes(b: &mut Builder, bytes: Value, bits: usize, rows: &Dim, count: &Dim) -> Result<Value> {
-    let length = (count * bits).ceil_div(8);
-    let bytes = b.reshape(bytes, &[rows.clone(), length.clone(), Dim::ONE])?;
-    let shifts = b.constant(Array::vector((0..8).step_by(bits).collect::<Vec<u8>>()))?;
-    let codes = ((of(bytes) >> shifts) & ((1usize << bits) - 1)).build(b)?;
-    b.reshape(codes, &[rows.clone(), length * (8 / bits)])
-        .and_then(|codes| b.narrow(codes, 1, 0, count))
-}
-
-fn matmul_bits(b: &mut Builder, node: &Node) -> Result<Value> {
-    require_off(node, &["weight_prepacked"])?;
-    // It is the least precision that is allowed, and floats have the most.
-    node.ignore(&["accuracy_level"]);
-    ensure!(node.optional(4)?.is_none(), Unsupported, "g_idx is not supported");
-    let (bits, block) = (node.count("bits", Some(4))?, node.count("block_size", None)?);
-    ensure!(matches!(bits, 2 | 4 | 8), Unsupported, "{bits} bits are not supported");
-    let (depth, columns) = (Dim::from(node.count("K", None)?), Dim::from(node.count("N", None)?));
-    let (x, blocks) = (widen(b, node.input(0)?)?, depth.ceil_div(block));
-    let per_block = |b: &mut Builder, all: Value, each: usize| -> Result<Formula> {
-        Ok(of(b.reshape(all, &[columns.clone(), blocks.clone(), each.into()])?).cast(b.dtype(x)))
-    };
-    let zero = match node.optional(3)? {
-        Some(zero) if b.dtype(zero).is_float() => per_block(b, zero, 1)?,
-        Some(zero) => {
-            codes(b, zero, bits, &columns, &blocks).and_then(|zero| per_block(b, zero, 1))?
-        }
-        None => of(1usize << (bits - 1)),
-    };
-    let stored = codes(b, node.input(1)?, bits, &columns, &(&blocks * block))?;
-    let weights =
-        ((per_block(b, stored, block)? - zero) * per_block(b, node.input(2)?, 1)?).build(b)?;
-    let weights = b.reshape(weights, &[columns.clone(), &blocks * block])?;
-    let weights = b.narrow(weights, 1, 0, depth).and_then(|weights| b.transpose(weights, 0, 1))?;
-    let sums = b.matmul(x, weights).and_then(|sums| plus(b, sums, node.optional(5)?))?;
-    b.cast(sums, b.dtype(node.input(0)?))
 }
