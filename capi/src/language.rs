@@ -178,9 +178,10 @@ unsafe extern "C" fn tk_conversation_feed(
     tokens: *const u32,
     count: usize,
 ) -> Status {
-    // SAFETY: the header asks for this many tokens.
     guard(|| {
-        required(conversation, "conversation")?.feed(unsafe { array(tokens, count, "tokens") }?)
+        // SAFETY: the header asks for this many tokens.
+        let tokens = unsafe { array(tokens, count, "tokens") }?;
+        required(conversation, "conversation")?.feed(tokens)
     })
 }
 

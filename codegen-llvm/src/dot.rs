@@ -38,7 +38,7 @@ impl Translator<'_> {
             } else {
                 (0..).zip(table).fold(splat(0), |so_far, (place, entry)| {
                     let test = format!("icmp eq {places}, {}", splat(place).name);
-                    let is_there = this.emit(&vector(4 * width, "i1"), format_args!("{test}"));
+                    let is_there = this.emit(vector(4 * width, "i1"), format_args!("{test}"));
                     this.emit(&ty, format_args!("select {is_there}, {}, {so_far}", splat(entry)))
                 })
             };

@@ -54,6 +54,14 @@ impl Rewriter {
                     return Ok(None);
                 }
             }
+            (Op::Slice { axis, start, step: 1, size }, Op::Concat(along)) if axis == along => {
+                let mut end = Dim::ZERO;
+                return Ok(self.graph[x].operands.iter().copied().find(|&part| {
+                    let own = &self.graph.shape(part)[*axis];
+                    let next = &end + own;
+                    std::mem::replace(&mut end, next) == *start && own == size
+                }));
+            }
             _ if op.is_elementwise() => return self.before_broadcasting(op, operands),
             _ => return Ok(None),
         }))

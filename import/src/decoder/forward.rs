@@ -133,7 +133,7 @@ impl<'a> Forward<'a> {
         let x = self.add_bias(x, Some("final_ln_bias"), 0)?;
         self.b.set_origin("head");
         let weight = self.weights.rows(&mut self.b, "lm_head_weight", 0, &[vocabulary, hidden])?;
-        let parts = self.weights.products(&mut self.b, x, &weight)?;
+        let parts = self.weights.products(&mut self.b, x, &weight, true)?;
         let logits = self.b.concat(&parts, 1)?;
         let Some(cap) = self.model.additions.logit_softcap else { return Ok(logits) };
         let squashed = self.b.div(logits, cap).and_then(|ratio| self.b.tanh(ratio))?;
@@ -293,7 +293,10 @@ impl<'a> Forward<'a> {
                 [self.list.width(self.list.resolve(node.required(output)?)?)?, self.width(x)];
             weights.push(self.weights.rows(&mut self.b, node.required(weight)?, layer, &shape)?);
         }
-        let mut products = self.weights.products(&mut self.b, x, &weights.concat())?.into_iter();
+        // The gate and the up projection stay apart, so that their product is the latter's epilogue.
+        let stacks = entries.len() > 1;
+        let mut products =
+            self.weights.products(&mut self.b, x, &weights.concat(), stacks)?.into_iter();
         for ([_, bias, output], parts) in entries.iter().zip(&weights) {
             let parts: Vec<_> = products.by_ref().take(parts.len()).collect();
             let product = self.b.concat(&parts, 1)?;

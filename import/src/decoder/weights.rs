@@ -2,7 +2,7 @@
 //!
 //! With a checkpoint a weight is a constant in its stored type. Without one it is an input.
 
-use tensorkiln_ir::{DType, Dim, Encoding, Op, Result, TensorType, Value, bail, ensure};
+use tensorkiln_ir::{Array, DType, Dim, Encoding, Op, Result, TensorType, Value, bail, ensure};
 use tensorkiln_ops::Builder;
 
 use super::list::{Role, Scope};
@@ -164,15 +164,20 @@ impl<'a> Weights<'a> {
 
     /// `x` times the transpose of each of `weights`.
     ///
-    /// Neighbours of one type are stacked into one product, so that threads meet less often.
+    /// With `stacks`, neighbours of one type become one product, so that threads meet less often.
     pub(super) fn products(
         &self,
         b: &mut Builder,
         x: Value,
         weights: &[Rows],
+        stacks: bool,
     ) -> Result<Vec<Value>> {
+        let weights = weights
+            .iter()
+            .map(|&rows| if self.trainable { Ok(rows) } else { narrowed(b, rows) })
+            .collect::<Result<Vec<_>>>()?;
         let kind = |rows: &Rows| (rows.encoding, b.dtype(rows.value));
-        let runs: Vec<_> = weights.chunk_by(|a, b| kind(a) == kind(b)).collect();
+        let runs: Vec<_> = weights.chunk_by(|a, b| stacks && kind(a) == kind(b)).collect();
         let mut results = Vec::new();
         for run in runs {
             let values: Vec<_> = run.iter().map(|rows| rows.value).collect();
@@ -191,6 +196,29 @@ impl<'a> Weights<'a> {
             }
         }
         Ok(results)
+    }
+}
+
+/// An `f32` matrix as `bf16`, if that loses no bit, as where a file was converted from a `bf16`
+/// checkpoint. Products are the same, and read half as much.
+fn narrowed(b: &mut Builder, rows: Rows) -> Result<Rows> {
+    let (graph, mut source) = (b.graph(), rows.value);
+    while graph[source].op.is_view() {
+        source = graph[source].operands[0];
+    }
+    let fits = |array: &Array| {
+        // By chunks, so that the test is vectorized and still ends early.
+        let low_bits = |floats: &[u8]| {
+            floats.as_chunks().0.iter().fold(0, |all, &it| all | u32::from_le_bytes(it))
+        };
+        let fits = array.dtype() == DType::F32
+            && array.bytes().chunks(1 << 16).all(|it| low_bits(it) as u16 == 0);
+        array.bytes().release_pages();
+        fits
+    };
+    match graph.constant(source).is_some_and(fits) {
+        true => b.cast(rows.value, DType::BF16).map(|value| Rows { value, ..rows }),
+        false => Ok(rows),
     }
 }
 

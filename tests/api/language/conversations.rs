@@ -73,8 +73,8 @@ fn logits_have_the_same_bits_however_tokens_are_batched() {
     ] {
         changes["max_position_embeddings"] = prompt.len().into();
         let folder = tempfile::tempdir().unwrap();
-        let path =
-            Tiny::new(architecture, changes).write_gguf(&folder.path().join("a.gguf"), storage);
+        let path = Tiny { gguf_scale: 1.001, ..Tiny::new(architecture, changes) }
+            .write_gguf(&folder.path().join("a.gguf"), storage);
         let backend = if backend.is_available() { backend } else { Backend::Cranelift };
         let mut first: Option<Vec<f32>> = None;
         for all_logits in [true, false] {

@@ -6,9 +6,9 @@
 //!
 //! A panel is a run of units, each one block of the encoding for every column. A unit has the
 //! [`Section`]s in order, with each item repeated for all columns. Step `j` of a block of 32 is its
-//! codes `4j..4j + 4`, one in each byte of a word. Codes are cut into [planes](Format::planes) of
-//! bits. A plane of `w` bits takes `w` words, which hold successive steps from each byte's lowest
-//! bit up.
+//! codes `4j..4j + 4`, one in each byte of a word. Codes of `b` bits take `b` words. From its
+//! lowest bit up, each byte holds as many successive steps as fit whole. The bits that are left
+//! over hold the last steps, in [pieces](Format::pieces).
 
 use tensorkiln_ir::encoding::{ACTIVATION_BLOCK, Factor, Fields, Offset};
 use tensorkiln_ir::kernel::{Dot, Var};
@@ -54,8 +54,19 @@ pub enum Section {
     Multipliers(usize),
     /// Those of both factors, where they are nibbles: the scale's is the low one.
     SharedMultipliers,
-    /// For each block of 32, the words of each plane.
+    /// For each block of 32, its words.
     Codes,
+}
+
+/// So many `bits` of a step's codes, which lie in each byte of a word.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    pub step: usize,
+    pub word: usize,
+    /// Their lowest bit in the byte, and in the code.
+    pub from: usize,
+    pub to: usize,
+    pub bits: usize,
 }
 
 /// Where a block of 32 is in its panel.
@@ -83,10 +94,26 @@ impl Format {
         self.fields().scale.groups().div_ceil(self.blocks())
     }
 
-    /// The bits of each plane of a code, from its lowest.
-    pub fn planes(self) -> impl Iterator<Item = usize> {
+    /// The pieces of all steps' codes, each step's from its lowest bits up.
+    pub fn pieces(self) -> Vec<Piece> {
         let bits = self.fields().codes.bits();
-        [8, 4, 2, 1].into_iter().filter(move |plane| bits & plane != 0)
+        let (whole, spare) = (8 / bits, 8 % bits);
+        let mut pieces = Vec::from_iter((0..bits * whole).map(|step| Piece {
+            step,
+            word: step / whole,
+            from: step % whole * bits,
+            to: 0,
+            bits,
+        }));
+        let mut used = 0;
+        while used < bits * spare {
+            let (step, word) = (bits * whole + used / bits, used / spare);
+            let (from, to) = (used % spare, used % bits);
+            let bits = (spare - from).min(bits - to);
+            pieces.push(Piece { step, word, from: 8 - spare + from, to, bits });
+            used += bits;
+        }
+        pieces
     }
 
     /// Each section, with its items for one column and the bytes of an item.
@@ -149,23 +176,18 @@ impl Format {
     pub fn values(self, l: &Lanes, block: Block, step: usize) -> Vec<Var> {
         let (table, start) = (self.fields().table, self.start(Section::Codes).unwrap_or(0));
         let each_byte = |bits: usize| l.bits(bits as u32 * 0x0101_0101);
-        let mut below = 0;
-        let planes = self.planes().map(|bits| {
-            let word = l.read(
-                Read::Words,
-                block.codes,
-                start + (below + step * bits / 8) * 4 * self.width,
-            );
-            let moved = match (step * bits % 8) as i32 - below as i32 {
-                down @ 0.. => l.shift_right(word, down as u32),
-                up => l.shift_left(word, -up as u32),
-            };
-            let mask = ((1 << bits) - 1) << below;
-            below += bits;
+        let pieces = self.pieces().into_iter().filter(|piece| piece.step == step);
+        let pieces = pieces.map(|Piece { word, from, to, bits, .. }| {
+            let word = l.read(Read::Words, block.codes, start + 4 * self.width * word);
+            let moved = l.shift_right(word, (from - to) as u32);
             // A table looks at the low nibble alone.
-            if bits == 8 || table.is_some() { moved } else { l.and(moved, each_byte(mask)) }
+            if bits == 8 || table.is_some() {
+                moved
+            } else {
+                l.and(moved, each_byte(((1 << bits) - 1) << to))
+            }
         });
-        let codes = planes.reduce(|low, high| l.or(low, high)).expect("a code has bits");
+        let codes = pieces.reduce(|low, high| l.or(low, high)).expect("a code has bits");
         let flip = if self.is_signed() { 0 } else { 128 };
         match (table.map(|levels| levels.map(|level| level as u8 ^ flip)), self.is_split()) {
             (None, false) => vec![codes],

@@ -56,9 +56,9 @@ pub struct BlockTile {
     pub heights: [bool; 2],
 }
 
-/// A piece of one panel's block of 32.
+/// An item of one panel's block of 32.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Piece {
+enum Item {
     /// See [`Format::values`].
     Values { step: usize },
     /// See [`Format::factors`].
@@ -67,8 +67,8 @@ enum Piece {
     Weight { position: usize },
 }
 
-/// Gives a piece of the block of one of the panels at hand.
-type Weights<'a> = dyn Fn(&Lanes, usize, Piece) -> Vec<Var> + 'a;
+/// Gives an item of the block of one of the panels at hand.
+type Weights<'a> = dyn Fn(&Lanes, usize, Item) -> Vec<Var> + 'a;
 
 impl Routine for BlockTile {
     type Arguments = BlockArguments;
@@ -111,7 +111,7 @@ impl Tile {
                 let l = e.lanes(format.width);
                 let factors = Vec::from_iter(blocks.iter().map(|&it| self.float_factors(&l, it)));
                 let weights =
-                    |l: &Lanes, at: usize, piece| self.decode(l, blocks[at], &factors[at], piece);
+                    |l: &Lanes, at: usize, item| self.decode(l, blocks[at], &factors[at], item);
                 self.multiply(&l, &[row], together, &weights, &mut |_, _, panel, add| {
                     sums[panel] = add(sums[panel]);
                 });
@@ -127,11 +127,11 @@ impl Tile {
         let (Self { format, at }, [zero, panels]) =
             (self, [0, PANELS as i64].map(|it| e.b.int(it)));
         let (ty, vector) = (Lane::F32.by(format.width), 4 * format.width);
-        let ((height, together), pieces) = (self.shape(e.target.registers), self.pieces());
-        // The vectors of a panel's pieces, and where each piece starts among them.
-        let size: usize = pieces.iter().map(|(_, vectors)| vectors).sum();
-        let place = |panel: usize, piece| {
-            let earlier = pieces.iter().take_while(|own| own.0 != piece);
+        let ((height, together), items) = (self.shape(e.target.registers), self.items());
+        // The vectors of a panel's items, and where each item starts among them.
+        let size: usize = items.iter().map(|(_, vectors)| vectors).sum();
+        let place = |panel: usize, item| {
+            let earlier = items.iter().take_while(|own| own.0 != item);
             panel * size + earlier.map(|(_, vectors)| vectors).sum::<usize>()
         };
         // Aligned by hand, since a vector that straddles two lines is slow to read back.
@@ -143,9 +143,9 @@ impl Tile {
         let (end, nothing) = (e.b.step(sums, at.rows, sum_stride as i64), e.b.constant(ty, 0));
         e.for_loop(sums..end, vector, (), |e, sum, ()| e.b.store(Access::at(sum, 0), nothing));
         let row_stride = format.dot.map_or(at.a_stride, |_| e.b.int(activations::BYTES as i64));
-        let weights = |l: &Lanes, panel: usize, piece| {
-            let vectors = pieces.iter().find(|own| own.0 == piece).map_or(0, |own| own.1);
-            let places = (place(panel, piece)..).take(vectors);
+        let weights = |l: &Lanes, panel: usize, item| {
+            let vectors = items.iter().find(|own| own.0 == item).map_or(0, |own| own.1);
+            let places = (place(panel, item)..).take(vectors);
             places.map(|place| l.read(Read::Words, decoded, place * vector)).collect()
         };
 
@@ -159,11 +159,9 @@ impl Tile {
                     let (block, l) =
                         (self.block(e, panel, block, PREFETCH_BYTES), e.lanes(format.width));
                     let factors = self.float_factors(&l, block);
-                    for &(piece, _) in &pieces {
-                        for (value, place) in self
-                            .decode(&l, block, &factors, piece)
-                            .into_iter()
-                            .zip(place(0, piece)..)
+                    for &(item, _) in &items {
+                        for (value, place) in
+                            self.decode(&l, block, &factors, item).into_iter().zip(place(0, item)..)
                         {
                             l.write(to, place * vector, value);
                         }
@@ -232,16 +230,16 @@ impl Tile {
         .min(STEPS / self.format.parts())
     }
 
-    /// The pieces that a block is decoded to, with the vectors of each.
-    fn pieces(&self) -> Vec<(Piece, usize)> {
+    /// The items that a block is decoded to, with the vectors of each.
+    fn items(&self) -> Vec<(Item, usize)> {
         let format = self.format;
         if format.dot.is_none() {
-            return (0..ACTIVATION_BLOCK).map(|position| (Piece::Weight { position }, 1)).collect();
+            return (0..ACTIVATION_BLOCK).map(|position| (Item::Weight { position }, 1)).collect();
         }
         let [values, factors] =
             [format.is_split(), format.has_minimum()].map(|more| 1 + usize::from(more));
-        let values = (0..STEPS).map(|step| (Piece::Values { step }, values));
-        values.chain((0..format.parts()).map(|part| (Piece::Factors { part }, factors))).collect()
+        let values = (0..STEPS).map(|step| (Item::Values { step }, values));
+        values.chain((0..format.parts()).map(|part| (Item::Factors { part }, factors))).collect()
     }
 
     /// The first row's activations for a block.
@@ -282,18 +280,12 @@ impl Tile {
         (0..parts).map(|part| self.format.factors(l, block, part)).collect()
     }
 
-    fn decode(
-        &self,
-        l: &Lanes,
-        block: Block,
-        float_factors: &[Vec<Var>],
-        piece: Piece,
-    ) -> Vec<Var> {
+    fn decode(&self, l: &Lanes, block: Block, float_factors: &[Vec<Var>], item: Item) -> Vec<Var> {
         let format = self.format;
-        match piece {
-            Piece::Values { step } => format.values(l, block, step),
-            Piece::Factors { part } => format.factors(l, block, part),
-            Piece::Weight { position } => {
+        match item {
+            Item::Values { step } => format.values(l, block, step),
+            Item::Factors { part } => format.factors(l, block, part),
+            Item::Weight { position } => {
                 let bytes = format.values(l, block, position / 4)[0];
                 let value =
                     l.to_float(l.and(l.shift_right(bytes, position as u32 % 4 * 8), l.bits(255)));
@@ -324,7 +316,7 @@ impl Tile {
             for first in (part * STEPS / parts..(part + 1) * STEPS / parts).step_by(self.run()) {
                 let mut sums = vec![vec![[zero; 2]; panels]; rows.len()];
                 for step in first..first + self.run() {
-                    let values = |panel| weights(l, panel, Piece::Values { step });
+                    let values = |panel| weights(l, panel, Item::Values { step });
                     // One row uses each at once, which leaves more registers.
                     let shared = (rows.len() > 1).then(|| Vec::from_iter((0..panels).map(values)));
                     for (&row, sums) in rows.iter().zip(&mut sums) {
@@ -352,7 +344,7 @@ impl Tile {
             }
             let total = if parts == 1 { activations::SUM } else { activations::HALF_SUMS[part] };
             let factors =
-                Vec::from_iter((0..panels).map(|it| weights(l, it, Piece::Factors { part })));
+                Vec::from_iter((0..panels).map(|it| weights(l, it, Item::Factors { part })));
             for (at, (&row, wholes)) in rows.iter().zip(wholes).enumerate() {
                 let [scale, total] =
                     [activations::SCALE, total].map(|it| l.read(Read::Broadcast, row, it));
@@ -374,7 +366,7 @@ fn multiply_floats(l: &Lanes, rows: &[Var], panels: usize, weights: &Weights, up
     let mut sums = vec![vec![l.bits(0); panels]; rows.len()];
     for position in 0..ACTIVATION_BLOCK {
         let each =
-            Vec::from_iter((0..panels).map(|it| weights(l, it, Piece::Weight { position })[0]));
+            Vec::from_iter((0..panels).map(|it| weights(l, it, Item::Weight { position })[0]));
         for (&row, sums) in rows.iter().zip(&mut sums) {
             let a = l.read(Read::Broadcast, row, 4 * position);
             sums.iter_mut().zip(&each).for_each(|(sum, &weight)| *sum = l.mul_add(a, weight, *sum));

@@ -6,7 +6,7 @@ use tensorkiln_ir::encoding::{Factor, Fields, Numbers, Offset};
 use tensorkiln_ir::graph::Binary;
 use tensorkiln_ir::{DType, Dim, Op, Result, Scalar, Value};
 
-use super::format::{Format, PANELS, Section};
+use super::format::{Format, PANELS, STEPS, Section};
 use crate::rewrite::Rewriter;
 
 /// The `f32` values of the blocks along the last axis of `bytes`.
@@ -57,7 +57,7 @@ pub fn pack(new: &mut Rewriter, format: Format, matrix: Value) -> Result<Value> 
                 above(new, low, high, 4)?
             }
             Section::Codes => {
-                numbers(new, blocks, fields.codes).and_then(|it| planes(new, format, it))?
+                numbers(new, blocks, fields.codes).and_then(|it| words(new, format, it))?
             }
         };
         let by_column =
@@ -71,23 +71,36 @@ pub fn pack(new: &mut Rewriter, format: Format, matrix: Value) -> Result<Value> 
 }
 
 /// The words of each block of 32 `codes`.
-fn planes(new: &mut Rewriter, format: Format, mut codes: Value) -> Result<Value> {
+fn words(new: &mut Rewriter, format: Format, mut codes: Value) -> Result<Value> {
     if format.is_signed() && format.fields().table.is_none() {
         codes = new.with_number(Binary::Xor, codes, 128)?;
     }
-    let (mut planes, mut below) = (Vec::new(), 0);
-    for bits in format.planes() {
-        let steps = split(new, codes, &[format.blocks() * bits, 8 / bits, 4])?;
-        let steps = extract(new, steps, below, bits)?;
-        let mut words = new.slice(steps, 2, Dim::ZERO, Dim::ONE)?;
-        for step in 1..8 / bits {
-            let next = new.slice(steps, 2, step.into(), Dim::ONE)?;
-            words = above(new, words, next, step * bits)?;
-        }
-        planes.push(split(new, words, &[format.blocks(), 4 * bits])?);
-        below += bits;
+    let (blocks, bits) = (format.blocks(), format.fields().codes.bits());
+    let (whole, steps) = (8 / bits, split(new, codes, &[blocks, STEPS, 4])?);
+    let first = new.slice(steps, 2, Dim::ZERO, (bits * whole).into())?;
+    let first = split(new, first, &[blocks, bits, whole, 4])?;
+    let mut words = new.slice(first, 3, Dim::ZERO, Dim::ONE)?;
+    for step in 1..whole {
+        let next = new.slice(first, 3, step.into(), Dim::ONE)?;
+        words = above(new, words, next, step * bits)?;
     }
-    new.emit(Op::Concat(2), &planes)
+    let (words, mut spares) = (split(new, words, &[blocks, bits, 4])?, Vec::new());
+    for pieces in format.pieces()[bits * whole..].chunk_by(|a, b| a.word == b.word) {
+        let mut spare = new.filled(
+            Scalar::from_i64(DType::U8, 0),
+            &[new.shape(words)[0].clone(), blocks.into(), Dim::ONE, 4.into()],
+        )?;
+        for piece in pieces {
+            let step = new.slice(steps, 2, piece.step.into(), Dim::ONE)?;
+            let own = extract(new, step, piece.to, piece.bits)?;
+            spare = above(new, spare, own, piece.from)?;
+        }
+        spares.push(spare);
+    }
+    if spares.is_empty() {
+        return Ok(words);
+    }
+    new.emit(Op::Concat(2), &spares).and_then(|spares| new.binary(Binary::Or, words, spares))
 }
 
 fn by_block(new: &mut Rewriter, fields: Fields, bytes: Value) -> Result<Value> {

@@ -85,6 +85,20 @@ fn blocks_decode_as_the_gguf_package_decodes_them() {
 }
 
 #[test]
+fn f32_weights_become_bf16_only_if_no_bit_is_lost() {
+    for (gguf_scale, narrows) in [(1.0, true), (1.0 + f64::from(f32::EPSILON), false)] {
+        let (folder, tiny) =
+            (tempdir().unwrap(), Tiny { gguf_scale, ..Tiny::new("llama", json!({})) });
+        let path = tiny.write_gguf(&folder.path().join("a.gguf"), Storage::Plain(DType::F32));
+        let checkpoint = Checkpoint::open(&path).unwrap();
+        let wanted = Inference { mode: Mode::Prefill, context: 8, all_logits: false };
+        let list = NodeList::of_checkpoint(&checkpoint).unwrap();
+        let graph = inference_graph(&list, Some(&checkpoint), wanted).unwrap();
+        assert_eq!(graph.nodes().iter().any(|node| node.ty.dtype == DType::BF16), narrows);
+    }
+}
+
+#[test]
 fn editing_a_node_changes_what_is_computed() {
     let folder = tempdir().unwrap();
     Tiny::new("llama", json!({})).write_folder(folder.path(), DType::F32, 1);

@@ -70,6 +70,8 @@ pub struct Tiny {
     pub tensors: Vec<Tensor>,
     /// Replace or add to the keys of the GGUF file.
     pub gguf_keys: Map<String, Value>,
+    /// Multiplies the GGUF file's floats, which otherwise all fit `bf16`.
+    pub gguf_scale: f64,
     /// Further tensors of the GGUF file, by name.
     pub gguf_vectors: Vec<(&'static str, Vec<f64>)>,
 }
@@ -135,7 +137,7 @@ impl Tiny {
             }
             add("mlp.down_proj", "ffn_down", "weight", &[hidden, inner]);
         }
-        Self { config, tensors, gguf_keys: Map::new(), gguf_vectors: Vec::new() }
+        Self { config, tensors, gguf_keys: Map::new(), gguf_scale: 1.0, gguf_vectors: Vec::new() }
     }
 
     /// Writes the model to the folder `folder`, in `shards` files.
@@ -228,7 +230,8 @@ impl Tiny {
             file.extend(types().find(|row| row.1 == storage).unwrap().0.to_le_bytes());
             data.resize(data.len().next_multiple_of(32), 0);
             file.extend((data.len() as u64).to_le_bytes());
-            let values = self.gguf_values(tensor);
+            let values =
+                Vec::from_iter(self.gguf_values(tensor).iter().map(|it| it * self.gguf_scale));
             data.extend(match storage {
                 Storage::Plain(dtype) => array(dtype, &tensor.shape, &values).bytes().to_vec(),
                 Storage::Blocks(encoding) => seeded_blocks(encoding, values.len(), tensor.seed),
