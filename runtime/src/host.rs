@@ -143,7 +143,11 @@ impl<'a, 'b> Context<'a, 'b> {
                 false => callback_state.temporaries.allocate(bytes),
             };
         };
-        let buffer = if settings.fenced { Buffer::fenced(bytes)? } else { Buffer::zeroed(bytes)? };
+        let buffer = match settings.fenced {
+            true => Buffer::fenced(bytes)?,
+            // SAFETY: a program fills each of its outputs, and those of a call that fails are dropped.
+            false => unsafe { Buffer::unwritten(bytes)? },
+        };
         let address = buffer.address();
         callback_state.outputs.push((position, shape, buffer));
         Ok(address)
