@@ -49,7 +49,9 @@ impl FusedKernel {
                 indices.dedup();
                 free[id] = indices;
             }
-            for index in &free[stage.root()] {
+            // The variables of an empty epilogue cannot be told from its index, and it never runs.
+            let runs = stage.indices.iter().all(|index| index.extent != 0);
+            for index in free[stage.root()].iter().filter(|_| runs) {
                 let is_bound = stage.indices.contains(index) || parts.indices.contains(&index);
                 ensure!(is_bound, "no loop binds i{}", index.id);
             }
