@@ -19,7 +19,7 @@ const ROW_ELEMENTS: f64 = 65536.0;
 const SIDE_BY_SIDE: f64 = 32.0;
 
 /// A kernel of up to this many iterations may give up all of its parallel rows.
-const SERIAL_WORK: f64 = 16384.0;
+pub const SERIAL_WORK: f64 = 16384.0;
 
 /// A value that one row keeps in scratch. Its layout waits until the rows are final.
 struct Local {
@@ -45,6 +45,8 @@ pub struct Draft {
     pub stages: Vec<StageBuilder>,
     /// The variables that all stages share, along which no stage reads what another row wrote.
     pub rows: Vec<Index>,
+    /// The variables that its gathers set.
+    pub gathered: Vec<Index>,
     pub ordered: bool,
     /// Whether it has taken in the end of an operator's epilogue, and so must stay one stage.
     pub awaits_operator: bool,
@@ -70,6 +72,7 @@ impl Draft {
             work,
             stages: Vec::new(),
             rows: Vec::new(),
+            gathered: Vec::new(),
             ordered: false,
             awaits_operator: false,
             claim: None,
@@ -114,6 +117,14 @@ impl Draft {
     /// Whether the stage around `at` could be the epilogue of an operator that fills it.
     pub fn can_be_epilogue(&self, at: &Use) -> bool {
         self.takes_stages() && self.stages.len() == 1 && at.covers && !at.repeats && !at.nested
+    }
+
+    /// Whether `at` gathers along an outer axis of a value of `shape`, and takes the innermost as it is.
+    pub fn gathers_slices(&self, at: &Use, shape: &[Dim]) -> bool {
+        let is_gathered = |at: &Dim| self.gathered.iter().any(|index| at.mentions(index));
+        let innermost = shape.iter().rposition(|size| *size != 1);
+        innermost
+            .is_some_and(|axis| !is_gathered(&at.index[axis]) && at.index.iter().any(is_gathered))
     }
 
     /// The rows that remain if a value of `shape` is stored at `index` and loaded at `loads`.

@@ -189,6 +189,7 @@ impl Fuser<'_> {
         let draft = &mut self.drafts[at.site.kernel];
         let bound: Vec<Index> =
             shape[..indices.len()].iter().map(|size| draft.fresh(size)).collect();
+        draft.gathered.extend(bound.iter().cloned());
         let mut body = body(self, bound.iter().map(Dim::from).chain(inner.to_vec()).collect());
         for (index, &operand) in bound.into_iter().zip(indices).rev() {
             let position = self.read(operand, outer.to_vec(), &like);

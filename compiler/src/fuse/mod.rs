@@ -21,7 +21,7 @@ mod precompute;
 use tensorkiln_ir::{DType, Dim, ErrorKind, Graph, Index, Op, Result, Scalar, Value};
 
 use self::analysis::Analysis;
-use self::draft::Draft;
+use self::draft::{Draft, SERIAL_WORK};
 use crate::fused::{FusedKernel, Region, Usage};
 use crate::kernels::row_block::join_row_blocks;
 use crate::layout::Layout;
@@ -295,6 +295,11 @@ impl Fuser<'_> {
         }
         // Axes that every reader indexes alike by whole rows are shared. The others get new loops.
         let inside: Vec<&Use> = uses.iter().filter(|at| at.site.kernel == kernel).collect();
+        if draft.work > SERIAL_WORK
+            && inside.iter().any(|at| draft.gathers_slices(at, self.graph.shape(value)))
+        {
+            return Err(Some("whole slices of it are gathered, and a stage would hold one column"));
+        }
         let (mut indices, mut index) = (Vec::new(), Vec::new());
         for (axis, size) in self.graph.shape(value).iter().enumerate() {
             let at = &inside[0].index[axis];

@@ -131,14 +131,11 @@ impl Sort {
         }
     }
 
-    /// A task for each row, of which at least one position is wanted.
-    fn each_row(&self, e: &mut KernelEmitter, body: impl FnOnce(&mut KernelEmitter, Row)) -> Dim {
-        let index = e.fresh(&self.rows);
-        e.tasks(std::slice::from_ref(&index), |e, _| {
-            let row = self.row(e, &Dim::from(&index));
-            let wants_any = e.b.compare_to(CompareOp::Ne, row.count, 0);
-            e.when(wants_any, |e| body(e, row));
-        })
+    /// Runs `body` on a row, unless none of its positions is wanted.
+    fn in_row(&self, e: &mut KernelEmitter, row: &Dim, body: impl FnOnce(&mut KernelEmitter, Row)) {
+        let row = self.row(e, row);
+        let wants_any = e.b.compare_to(CompareOp::Ne, row.count, 0);
+        e.when(wants_any, |e| body(e, row));
     }
 }
 
@@ -167,11 +164,19 @@ impl Kind for Sort {
     }
 
     fn lower(&self, e: &mut KernelEmitter) -> Dim {
-        match insertion::suits(self, &e.target) {
-            _ if self.keys.dtype == DType::Bool => partition::lower(self, e),
-            Some(count) => insertion::lower(self, e, count),
-            None => selection::lower(self, e),
-        }
+        // It is 1 where a task is a block of short rows, and 0 where it is one row.
+        let in_blocks = insertion::suits(self, &e.target);
+        let tasks = &self.rows + (self.rows.ceil_div(e.target.lanes) - &self.rows) * &in_blocks;
+        let task = e.fresh(tasks);
+        e.tasks(std::slice::from_ref(&task), |e, _| {
+            let (task, in_blocks) = (Dim::from(&task), e.dim(&in_blocks));
+            let in_blocks = e.b.compare_to(CompareOp::Ne, in_blocks, 0);
+            e.branch(in_blocks, |e, in_blocks| match self.keys.dtype {
+                _ if in_blocks => insertion::lower(self, e, &task),
+                DType::Bool => self.in_row(e, &task, |e, row| partition::lower(self, e, row)),
+                _ => self.in_row(e, &task, |e, row| selection::lower(self, e, row)),
+            });
+        })
     }
 }
 

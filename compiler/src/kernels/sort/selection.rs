@@ -12,7 +12,6 @@
 //!
 //! Unlike a heap, this takes as long for a row that is in order as for any other.
 
-use tensorkiln_ir::Dim;
 use tensorkiln_ir::kernel::{Access, Callee, CompareOp, Type, Var};
 
 use super::keys::{Keys, each_vector};
@@ -29,29 +28,27 @@ struct Selection {
     pairs: Pairs,
 }
 
-pub fn lower(sort: &Sort, e: &mut KernelEmitter) -> Dim {
+pub fn lower(sort: &Sort, e: &mut KernelEmitter, row: Row) {
     let (keys, room) = (sort.keys, &sort.length + Type::MAX_LANES);
     let [own_keys, sorted_keys, positions, sorted_positions] =
         [keys.bytes(), keys.bytes(), 8, 8].map(|size| e.reserve(&room * size));
     let lanes = 16 * e.target.lanes / keys.bytes();
-    sort.each_row(e, |e, row| {
-        let pairs =
-            Pairs { keys: own_keys, positions, sorted_keys, sorted_positions, count: row.length };
-        let selection = Selection { keys, row, lanes, pairs };
-        let groups = (&sort.count * 2).round_up(lanes);
-        let (groups, shortest) = (e.dim(&groups), e.dim(&groups * 2));
-        let is_long = e.b.compare(CompareOp::Le, shortest, row.length);
-        let count = e.branch(is_long, |e, is_long| {
-            if !is_long {
-                return selection.take_all(e);
-            }
-            let bound = selection.bound(e, groups);
-            selection.take_up_to(e, bound)
-        });
-        e.call(SortPairs(keys.lane()), Pairs { count, ..pairs });
-        let arguments = [row.positions, sorted_positions, e.b.times(row.count, 8)];
-        e.b.call(Callee::External("memcpy".to_owned()), &arguments, Type::I64);
-    })
+    let pairs =
+        Pairs { keys: own_keys, positions, sorted_keys, sorted_positions, count: row.length };
+    let selection = Selection { keys, row, lanes, pairs };
+    let groups = (&sort.count * 2).round_up(lanes);
+    let (groups, shortest) = (e.dim(&groups), e.dim(&groups * 2));
+    let is_long = e.b.compare(CompareOp::Le, shortest, row.length);
+    let count = e.branch(is_long, |e, is_long| {
+        if !is_long {
+            return selection.take_all(e);
+        }
+        let bound = selection.bound(e, groups);
+        selection.take_up_to(e, bound)
+    });
+    e.call(SortPairs(keys.lane()), Pairs { count, ..pairs });
+    let arguments = [row.positions, sorted_positions, e.b.times(row.count, 8)];
+    e.b.call(Callee::External("memcpy".to_owned()), &arguments, Type::I64);
 }
 
 impl Selection {

@@ -219,24 +219,30 @@ fn pad(b: &mut Builder, node: &Node) -> Result<Value> {
                 let tail = b.slice(x, axis, &(&size - 2), -1, &after)?;
                 b.concat(&[head, x, tail], axis)?
             }
-            [Some(before), Some(after)]
-                if mode == "edge"
-                    && Dim::ONE.is_at_most(&size)
-                    && before.is_non_negative()
-                    && after.is_non_negative() =>
-            {
-                let mut repeated = |at: Dim, count: Dim| {
-                    let (edge, mut shape) = (b.narrow(x, axis, at, 1)?, b.shape(x));
-                    shape[axis] = count;
-                    b.broadcast_to(edge, &shape)
+            // Only the margins need a gather.
+            [Some(before), Some(after)] if before.is_non_negative() && after.is_non_negative() => {
+                let mut margin = |start: Dim, count: Dim| {
+                    let at = of(b.iota(&count)?) + start;
+                    let positions = source(mode, &at, &of(&size)).build(b)?;
+                    b.take(x, positions, axis)
                 };
-                let parts = [repeated(Dim::ZERO, before)?, x, repeated(&size - 1, after)?];
+                let parts = [margin(-&before, before)?, x, margin(size.clone(), after)?];
                 b.concat(&parts, axis)?
             }
             _ => pad_by_gather(b, x, axis, ends, mode, fill)?,
         };
     }
     Ok(x)
+}
+
+/// The element that padding copies to position `at`, which may lie outside an axis of `size`.
+fn source(mode: &str, at: &Formula, size: &Formula) -> Formula {
+    let (wrapped, last) = (|period: &Formula| (at % period + period) % period, size - 1);
+    match mode {
+        "wrap" => wrapped(size),
+        "reflect" => &last - (wrapped(&(&last * 2)) - &last).abs(),
+        _ => at.clamp(0, last),
+    }
 }
 
 /// Pads an axis in any mode, by counts that only the data may tell. Negative ones crop it first.
@@ -253,13 +259,7 @@ fn pad_by_gather(
         (&before + &after + &size).build(b).and_then(|total| known::size(b, total, None))?;
     let kept = of((before.min(0) + after.min(0) + &size).build(b)?);
     let at = of(b.iota(&total)?) - before.max(0);
-    let wrapped = |period: &Formula| (&at % period + period) % period;
-    let last = &kept - 1;
-    let mut positions = match mode {
-        "wrap" => wrapped(&kept),
-        "reflect" => &last - (wrapped(&(&last * 2)) - &last).abs(),
-        _ => at.clamp(0, last),
-    } - before.min(0);
+    let mut positions = source(mode, &at, &kept) - before.min(0);
     if mode == "constant" {
         x = b.pad(x, axis, &Dim::ZERO, &Dim::ONE, fill)?;
         positions = (at.ge(0) & at.lt(kept)).select(positions, size);
