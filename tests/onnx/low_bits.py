@@ -47,7 +47,7 @@ def bit_products() -> Iterator[Case]:
 def block_gathers() -> Iterator[Case]:
     sizes = [{"at": [[2, -1], [17, 0]]}]
     for bits, has_zeros in itertools.product((2, 4, 8), (False, True)):
-        weights = {"d": codes(20, 6 * bits), "s": scales(20, 3)}
+        weights: dict[str, Any] = {"d": codes(20, 6 * bits), "s": scales(20, 3)}
         weights |= {"z": codes(20, -(-3 * bits // 8))} if has_zeros else {}
         body = f"""y = ms.GatherBlockQuantized <bits = {bits}, block_size = 16>
             (d, at, s{", z" * has_zeros})"""
