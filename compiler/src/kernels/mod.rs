@@ -20,7 +20,13 @@ use crate::rewrite::Rewriter;
 
 /// The convolution by the first method that takes it. The result is channels last, but for its shape.
 pub fn convolve(new: &mut Rewriter, convolution: Convolution) -> Result<Value> {
-    for method in [depthwise::convolve, winograd::convolve, product::convolve_to_few] {
+    let methods = [
+        depthwise::convolve,
+        winograd::convolve,
+        winograd::convolve_bytes,
+        product::convolve_to_few,
+    ];
+    for method in methods {
         if let Some(result) = method(new, convolution)? {
             return Ok(result);
         }

@@ -11,7 +11,7 @@ use tensorkiln_ir::{Dim, Index};
 
 pub use self::convolution::{convolve, convolve_to_few};
 pub use self::lower::{GROUP_COLUMNS, Workspace, even_blocks};
-pub use self::matching::{TiledMatMul, pack, packed_at_each_call};
+pub use self::matching::{TiledMatMul, integer_dot, pack, packed_at_each_call};
 pub use self::microkernel::{TileArguments, TileCall};
 pub use self::prefetch::Prefetch;
 pub use self::tile::{Factors, MAX_ROWS, Tile};

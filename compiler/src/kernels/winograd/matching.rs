@@ -11,11 +11,11 @@ use crate::kernels::product::{Factors, Tile};
 use crate::rewrite::{Rewriter, chain};
 
 /// The bytes of weights that one core streams from memory in a cycle.
-const STREAMED_BYTES: f64 = 3.0;
+pub const STREAMED_BYTES: f64 = 3.0;
 /// The cycles that transforming costs for each transformed value, going in or coming out.
 const TRANSFORM_CYCLES: f64 = 0.7;
 /// Larger weights also cost memory and time to load, so the gain must be at least this clear.
-const SHARE_OF_DIRECT: f64 = 0.8;
+pub const SHARE_OF_DIRECT: f64 = 0.8;
 /// The side of the image that is assumed where it is symbolic.
 const USUAL_SIDE: usize = 28;
 

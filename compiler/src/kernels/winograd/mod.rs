@@ -9,6 +9,7 @@
 //!
 //! A block that has [`outliers`] is convolved directly instead.
 
+mod integer;
 mod matching;
 mod outliers;
 mod transforms;
@@ -16,6 +17,7 @@ mod transforms;
 use tensorkiln_ir::kernel::{Access, CompareOp, Lane, Type, Var};
 use tensorkiln_ir::{DType, Dim};
 
+pub use self::integer::convolve_bytes;
 pub use self::matching::{WinogradConv, convolve};
 use self::outliers::{RecoverTap, RecoveryArguments, find_outliers};
 use self::transforms::Transforms;

@@ -1,6 +1,7 @@
 //! Contractions, at sizes around the tile, the panel and each kind of block.
 
-use tensorkiln_ir::{Array, DType, Dim, Result, Scalar, Value};
+use tensorkiln_driver::{Listing, Options, listing};
+use tensorkiln_ir::{Array, DType, Dim, Isa, Result, Scalar, Value};
 use tensorkiln_ops::Sliding;
 
 use super::Case;
@@ -200,4 +201,30 @@ fn a_convolution_of_bytes_is_exact() {
         let sliding = Sliding { padding: (Dim::ONE, Dim::ONE), ..Sliding::default() };
         Ok(vec![c.b.conv_as(x, filter, &[sliding.clone(), sliding], 1, DType::I32)?])
     });
+}
+
+#[test]
+fn winograd_on_bytes_is_exact() {
+    for (types, shape, padding) in [
+        ([DType::U8, DType::I8], [1, 47, 11, 12], [(1, 1), (1, 1)]),
+        ([DType::I8, DType::U8], [2, 64, 8, 8], [(0, 0), (2, 1)]),
+    ] {
+        let body = |c: &mut Case| {
+            let x = c.input(types[0], &shape, 0)?;
+            let filter = c.weights(types[1], &[52, shape[1], 3, 3])?;
+            let sliding = padding.map(|(before, after): (usize, usize)| Sliding {
+                padding: (before.into(), after.into()),
+                ..Sliding::default()
+            });
+            Ok(vec![c.b.conv_as(x, filter, &sliding, 1, DType::I32)?])
+        };
+        super::check(body);
+        // Every x86 processor can do without a dot product of bytes.
+        if cfg!(target_arch = "x86_64") {
+            let options = Options { max_isa: Some(Isa::Sse2), ..Options::default() };
+            let graph = super::build(false, &body).0;
+            let text = listing(&graph, &options, Listing::After("choose_layouts")).unwrap();
+            assert!(text.contains("i16[16, "), "{text}");
+        }
+    }
 }
