@@ -5,6 +5,7 @@
 //! feature `llvm`. Kernels arrive vectorized and unrolled, and no pass here does either again.
 
 mod arithmetic;
+mod by_lane;
 mod dot;
 #[cfg(feature = "llvm")]
 mod machine;

@@ -82,6 +82,7 @@ pub(crate) struct Translator<'a> {
     pub(crate) selections: EntitySet<Var>,
     /// The values that come from an addition.
     sums: EntitySet<Var>,
+    pub(crate) splatted_words: SecondaryMap<Var, Option<Var>>,
     function: &'a Function,
     text: &'a mut String,
     declarations: &'a mut BTreeSet<String>,
@@ -107,6 +108,7 @@ pub(crate) fn function(
         pointers,
         selections,
         sums,
+        splatted_words: crate::by_lane::splatted_words(function, isa),
         function,
         text,
         declarations,
@@ -294,6 +296,9 @@ impl Translator<'_> {
     }
 
     fn inst(&mut self, inst: &Inst, ty: Type) -> Operand {
+        if let Some(product) = self.product_by_lane(inst) {
+            return product;
+        }
         let name = type_name(ty);
         match *inst {
             Inst::Constant(bits) => Operand::constant(ty, bits),

@@ -131,3 +131,50 @@ fn the_inner_loops_of_tiles_neither_spill_nor_move() {
         assert!(seen.iter().any(|(_, name)| name.contains(kind)), "no {kind} among {seen:?}");
     }
 }
+
+#[test]
+fn arm_tiles_do_not_spill_and_multiply_by_lane() {
+    let cases = [
+        (DType::F32, Isa::Neon, "fmla"),
+        (DType::U8, Isa::NeonDot, "sdot"),
+        (DType::U8, Isa::NeonI8mm, "dot"),
+    ];
+    for (dtype, isa, product) in cases {
+        let (graph, _) = build(false, &|c| {
+            let x = c.input(dtype, &[48, 96], 1)?;
+            let weights = c.weights(if dtype.is_float() { dtype } else { DType::I8 }, &[96, 64])?;
+            Ok(vec![c.b.matmul_as(
+                x,
+                weights,
+                if dtype.is_float() { dtype } else { DType::I32 },
+            )?])
+        });
+        let program =
+            crate::compile_for(&graph, &Target::full(Cpu::typical(isa)), &Default::default());
+        let mut functions = program.unwrap().module.functions;
+        functions.retain(|function| function.name.starts_with("tile"));
+        let triple = "aarch64-unknown-linux-gnu".parse().unwrap();
+        let plan =
+            tensorkiln_ir::ObjectPlan::of(Module { functions, data: Vec::new() }, isa, triple);
+        let cranelift = tensorkiln_codegen_cranelift::Unit::for_object(&plan).unwrap().assembly();
+        let llvm =
+            tensorkiln_codegen_llvm::Unit::for_object(&plan).ok().map(|unit| unit.assembly());
+        // Cranelift has no dot product by a lane.
+        for (listing, by_lane) in
+            [(cranelift, product == "fmla")].into_iter().chain(llvm.map(|it| (it, true)))
+        {
+            let listing = listing.unwrap();
+            let lines = Vec::from_iter(listing.lines());
+            let mut blocks = lines.split(|line| {
+                line.starts_with("block") || line.starts_with(".LBB") || line.contains("b.")
+            });
+            let is_product = |line: &&&str| line.contains(product);
+            let body =
+                blocks.find(|block| block.iter().filter(is_product).count() >= 24).expect(&listing);
+            let lanes = body.iter().filter(is_product).all(|line| line.contains('[') || !by_lane);
+            let is_mixed = |line: &&str| line.contains("usdot") || line.contains("sudot");
+            assert_eq!(body.iter().any(is_mixed), isa == Isa::NeonI8mm, "{}", body.join("\n"));
+            assert!(lanes && !body.iter().any(|line| line.contains("[sp")), "{}", body.join("\n"));
+        }
+    }
+}

@@ -193,3 +193,48 @@ fn an_object_for_a_newer_processor_returns_a_status() {
         }
     }
 }
+
+#[test]
+fn aarch64_multiplies_bytes_exactly_with_each_instruction_set() {
+    use tensorkiln_ir::{Array, DType, Scalar, TensorType};
+    if !cross_tools() {
+        return;
+    }
+    let bytes = |dtype, shape: [usize; 2]| {
+        Array::from_fn(dtype, shape.to_vec(), |at| {
+            Scalar::from_bits(dtype, (at * 37 + at / 11) as u64 % 256)
+        })
+    };
+    let graph = graph(|b| {
+        let x = b.input("x", TensorType::new(DType::U8, [7, 72]))?;
+        let weights = b.constant(bytes(DType::I8, [72, 32]))?;
+        let y = b.matmul_as(x, weights, DType::I32)?;
+        b.output("y", y);
+        Ok(())
+    });
+    let x = [bytes(DType::U8, [7, 72])];
+    let wanted = tensorkiln_ir::graph::interpret(&graph, &x).unwrap().remove(0);
+    let program = r#"#include <stdio.h>
+        #include "net.h"
+        int main(void) {
+          static _Alignas(64) char arena[1 << 16], x[7 * 72], y[7 * 32 * 4];
+          fread(x, 1, sizeof x, fopen("x", "rb"));
+          int32_t status = net_run((const void *[]){x}, (void *[]){y}, NULL, NULL, 0, arena, NULL);
+          return status || !fwrite(y, sizeof y, 1, fopen("y", "wb"));
+        }"#;
+    for backend in backends() {
+        for isa in ["neon-dot", "neon-i8mm"] {
+            let (folder, machine) =
+                (tempfile::tempdir().unwrap(), machine("aarch64-unknown-linux-gnu", isa));
+            write(folder.path(), "net", build(&graph, "net", &machine, backend, true));
+            fs::write(folder.path().join("main.c"), program).unwrap();
+            fs::write(folder.path().join("x"), &x[0].bytes()[..]).unwrap();
+            run(folder.path(), "aarch64-linux-gnu-gcc -static main.c net.o");
+            run(folder.path(), "qemu-aarch64 -cpu max ./a.out");
+            assert!(
+                fs::read(folder.path().join("y")).unwrap() == wanted.bytes()[..],
+                "{backend:?} {isa}"
+            );
+        }
+    }
+}
