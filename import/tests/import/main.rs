@@ -1,5 +1,6 @@
 //! Tests of the importers.
 
+#[cfg(feature = "decoder")]
 mod decoder;
 mod onnx;
 mod tensors;
