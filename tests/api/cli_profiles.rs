@@ -12,10 +12,8 @@ fn folder() -> Result<tempfile::TempDir> {
     let weights = Tensor::from_vec(vec![0.5f32; 64 * 32], &[64, 32])?;
     let model = move |x: &Tensor| {
         let hidden = x.matmul(&weights).relu();
-        let kept = hidden.compress(
-            0,
-            &Tensor::arange(x.dim(0)).lt(x.sum_all().cast(tensorkiln::DType::I64) * 0 + 5),
-        );
+        let five = x.sum_all().cast(tensorkiln::DType::I64).clamp(5, 5);
+        let kept = hidden.compress(0, &Tensor::arange(x.dim(0)).lt(five));
         let start = (Tensor::scalar(0i32), kept);
         while_loop(&start, |(count, _)| count.lt(3), |(count, x)| (count + 1, x.tanh())).1
     };

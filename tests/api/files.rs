@@ -170,9 +170,8 @@ fn a_graph_is_saved_over_the_file_that_it_came_from() -> Result<()> {
     let path = folder.path().join("model.tkg");
     sums(600)?.save(&path)?;
     // SAFETY: saving renames another file over it, and does not write it.
-    for (options, mark) in
-        [(LoadOptions::new(), "copied"), (unsafe { LoadOptions::new().mmap() }, "mapped")]
-    {
+    let mapped = unsafe { LoadOptions::new().mmap() };
+    for (options, mark) in [(LoadOptions::new(), "copied"), (mapped, "mapped")] {
         let mut graph = Graph::load_with(&path, options)?;
         graph.set_metadata("was", mark);
         graph.save(&path)?;
