@@ -53,9 +53,10 @@ def block_gathers() -> Iterator[Case]:
             (d, at, s{", z" * has_zeros})"""
         yield "gather_bytes", model("int64[2, 2] at", RESULT, body, **weights), sizes
     kinds = [(ml_dtypes.int4, True), (ml_dtypes.uint4, False)]
-    for (along, blocked), (dtype, has_zeros) in itertools.product([(0, 1), (1, 0), (1, 1)], kinds):
-        shape = (2, 35) if blocked == 0 else (19, 3)
-        weights = {"d": (codes(19, 35) % 16).astype(dtype), "s": scales(*shape)}
+    layouts = [(0, 1, 35), (0, 1, 36), (1, 0, 35), (1, 1, 35)]
+    for (along, blocked, width), (dtype, has_zeros) in itertools.product(layouts, kinds):
+        shape = (2, width) if blocked == 0 else (19, 3)
+        weights = {"d": (codes(19, width) % 16).astype(dtype), "s": scales(*shape)}
         weights |= {"z": (codes(*shape) % 16).astype(dtype)} if has_zeros else {}
         axes = f"gather_axis = {along}, quantize_axis = {blocked}"
         body = f"y = ms.GatherBlockQuantized <block_size = 16, {axes}> (d, at, s{', z' * has_zeros})"

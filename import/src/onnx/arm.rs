@@ -30,7 +30,7 @@ impl Outline {
     pub fn of(b: &Builder, scope: Scope, item: &Item) -> Self {
         match *item {
             Item::Absent => Self::Absent,
-            Item::Tensor(x) | Item::Nibbles(x) => {
+            Item::Tensor(x) | Item::Nibbles(x, _) => {
                 let sizes =
                     b.as_sizes(x).filter(|sizes| !sizes.iter().any(|size| scope.owns(size)));
                 Self::Tensor(b.ty(x).clone(), sizes)

@@ -14,8 +14,8 @@ pub enum Item {
     /// An input that is left out, or an empty optional.
     Absent,
     Tensor(Value),
-    /// A weight of 4-bit integers, widened to 8 bits.
-    Nibbles(Value),
+    /// A weight of 4-bit integers, widened to 8 bits, and the bytes that it is stored in.
+    Nibbles(Value, Value),
     Sequence(Sequence),
 }
 
@@ -24,7 +24,7 @@ impl Item {
         match *self {
             Self::Tensor(value) => Ok(value),
             Self::Absent => bail!("a tensor is missing"),
-            Self::Nibbles(_) => {
+            Self::Nibbles(..) => {
                 bail!(Unsupported, "4-bit integers are supported only as weights to dequantize")
             }
             Self::Sequence(_) => bail!(Unsupported, "a sequence is not supported here"),

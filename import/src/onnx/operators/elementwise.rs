@@ -108,7 +108,7 @@ fn mean(b: &mut Builder, node: &Node) -> Result<Value> {
 }
 
 fn cast(b: &mut Builder, node: &Node) -> Result<Value> {
-    let x = if let Item::Nibbles(x) = *node.item(0) { x } else { node.input(0)? };
+    let x = if let Item::Nibbles(x, _) = *node.item(0) { x } else { node.input(0)? };
     b.convert(x, node.dtype("to")?.ok_or_else(|| missing("to"))?)
 }
 

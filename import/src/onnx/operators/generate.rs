@@ -36,7 +36,7 @@ pub fn stored_tensor(b: &mut Builder, model: &Model, stored: &proto::Tensor) -> 
     let halves = ((of(pairs) << of(shifts).cast(dtype)) >> 4).build(b)?;
     let flat = b.reshape(halves, &[(2 * length).into()])?;
     let flat = b.narrow(flat, 0, 0, count)?;
-    b.reshape(flat, &shape).map(Item::Nibbles)
+    Ok(Item::Nibbles(b.reshape(flat, &shape)?, pairs))
 }
 
 fn constant(b: &mut Builder, node: &Node) -> Result<Item> {

@@ -109,7 +109,7 @@ pub(super) fn repeat_each(b: &mut Builder, x: Value, axis: usize, count: &Dim) -
 
 pub(super) fn dequantize(b: &mut Builder, node: &Node) -> Result<Value> {
     let integers = |at| match *node.item(at) {
-        Item::Nibbles(x) => Ok(Some(x)),
+        Item::Nibbles(x, _) => Ok(Some(x)),
         _ => node.optional(at),
     };
     let (mut values, scale) = (integers(0)?.map_or_else(|| node.input(0), Ok)?, node.input(1)?);

@@ -137,7 +137,7 @@ fn matmul_bnb4(b: &mut Builder, node: &Node) -> Result<Value> {
 /// Only the rows that are asked for are unpacked and scaled.
 fn gather(b: &mut Builder, node: &Node) -> Result<Value> {
     let integers = |at| match *node.item(at) {
-        Item::Nibbles(x) => Ok(Some(x)),
+        Item::Nibbles(x, _) => Ok(Some(x)),
         _ => node.optional(at),
     };
     let (data, zeros) = (integers(0)?.map_or_else(|| node.input(0), Ok)?, integers(3)?);
@@ -145,7 +145,7 @@ fn gather(b: &mut Builder, node: &Node) -> Result<Value> {
     let (bits, block) = (node.count("bits", Some(4))?, node.count("block_size", Some(128))?);
     let along = b.axis(data, node.int("gather_axis", 0)?)?;
     let blocked = b.axis(data, node.int("quantize_axis", 1)?)?;
-    let (in_bytes, last) = (!matches!(node.item(0), Item::Nibbles(_)), b.rank(data) - 1);
+    let (in_bytes, last) = (!matches!(node.item(0), Item::Nibbles(..)), b.rank(data) - 1);
     let packs = in_bytes && bits != 8;
     let is_usual = b.dtype(data) == DType::U8 && matches!(bits, 2 | 4 | 8);
     ensure!(!in_bytes || is_usual, Unsupported, "{bits} bits in {} are not supported", b.ty(data));
@@ -160,7 +160,17 @@ fn gather(b: &mut Builder, node: &Node) -> Result<Value> {
         let taken = b.take(x, indices, along)?;
         if packs { unpacked(b, taken, bits) } else { Ok(taken) }
     };
-    let codes = take(b, data, indices, packs)?;
+    let codes = match *node.item(0) {
+        // Rows that are whole bytes are taken as they are stored.
+        Item::Nibbles(_, pairs) if along != last && b.shape(data)[last].modulo(2) == 0 => {
+            let mut stored = b.shape(data);
+            stored[last] = stored[last].floor_div(2);
+            let pairs = b.reshape(pairs, &stored)?;
+            // The shifts spread the sign, where there is one.
+            ((of(take(b, pairs, indices, true)?).cast(b.dtype(data)) << 4) >> 4).build(b)?
+        }
+        _ => take(b, data, indices, packs)?,
+    };
     // The scale or the zero point of each code.
     let spread = |b: &mut Builder, x, packs: bool| {
         if along == blocked {
