@@ -48,7 +48,7 @@ pub fn compile(
     let bound = pass!(hooks, "bind", bind::bind(fused)?);
     let lowered = pass!(hooks, "lower", lower::lower(&bound, target, options, hooks.share)?);
     let program = pass!(hooks, "schedule", schedule::schedule(bound, lowered, options));
-    Ok(pass!(hooks, "entry", entry::add_entry(program, target.cpu, options), .module))
+    Ok(pass!(hooks, "entry", entry::add_entry(program, *target, options), .module))
 }
 
 /// As [`compile`], for each of `targets`. The programs differ only in their code and in the scratch
@@ -66,7 +66,7 @@ pub fn compile_for_each(
     let program = |target: &Target| {
         let lowered = pass!(hooks, "lower", lower::lower(&bound, target, options, hooks.share)?);
         let program = pass!(hooks, "schedule", schedule::schedule(bound.clone(), lowered, options));
-        Ok(pass!(hooks, "entry", entry::add_entry(program, target.cpu, options), .module))
+        Ok(pass!(hooks, "entry", entry::add_entry(program, *target, options), .module))
     };
     targets.iter().map(program).collect()
 }
@@ -74,7 +74,7 @@ pub fn compile_for_each(
 /// The passes from graph to graph.
 pub fn optimize(graph: &Graph, layout: &Layout, strict: bool, hooks: Hooks) -> Result<Graph> {
     use optimize::*;
-    let mut graph = {
+    let graph = {
         let graph = pass!(hooks, "expand_blocks", expand_blocks(graph, layout)?);
         // Before constants are folded, which would hide that weights are 8 bits wide.
         let graph = pass!(hooks, "multiply_in_integers", multiply_in_integers(&graph, strict)?);
@@ -82,8 +82,8 @@ pub fn optimize(graph: &Graph, layout: &Layout, strict: bool, hooks: Hooks) -> R
         let graph = pass!(hooks, "widen_halves", widen_halves(&graph, strict)?);
         pass!(hooks, "simplify", simplify(&graph)?)
     };
-    graph = pass!(hooks, "choose_layouts", choose_layouts(&graph, layout, strict)?);
-    graph = pass!(hooks, "pack_weights", pack_weights(&graph, layout)?);
+    let graph = pass!(hooks, "choose_layouts", choose_layouts(&graph, layout, strict)?);
+    let graph = pass!(hooks, "pack_weights", pack_weights(&graph, layout)?);
     let graph = pass!(hooks, "prepare_ordered", prepare_ordered(&graph)?);
     let graph = pass!(hooks, "split_long_nodes", split_long_nodes(&graph)?);
     Ok(pass!(hooks, "isolate", isolate(&graph)?))
@@ -95,5 +95,5 @@ pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
         (optimize::isolate(&*optimize::split_long_nodes(graph)?)?, Options::default());
     let bound = bind::bind(fuse::fuse(&graph, &Layout::for_isa(target.cpu.isa), false)?)?;
     let lowered = lower::lower(&bound, target, &options, Hooks::default().share)?;
-    Ok(entry::add_entry(schedule::schedule(bound, lowered, &options), target.cpu, &options))
+    Ok(entry::add_entry(schedule::schedule(bound, lowered, &options), *target, &options))
 }

@@ -4,10 +4,11 @@ use std::sync::OnceLock;
 
 use cranelift_entity::{EntityRef, PrimaryMap};
 use tensorkiln_ir::kernel::{Access, Builder, Function, Module, Type};
-use tensorkiln_ir::{Dim, Result, Symbol, Target, ensure};
+use tensorkiln_ir::{DType, Dim, Result, Symbol, Target, ensure};
 
 use crate::bind::{Binding, Blueprint, BlueprintId, Bound};
 use crate::emit::{Emitter, KernelFrame, RoutineUse};
+use crate::fused::{Lowering, Prologue};
 use crate::stage::Storage;
 use crate::{Options, Share};
 
@@ -19,6 +20,8 @@ pub struct KernelInfo {
     pub scratch_bytes: Dim,
     pub operations: Dim,
     pub cycles: Dim,
+    /// The function that runs first, and the bytes that it leaves in one more argument.
+    pub prologue: Option<(Box<KernelInfo>, Dim)>,
 }
 
 pub struct Lowered {
@@ -44,8 +47,8 @@ pub fn lower(bound: &Bound, target: &Target, options: &Options, share: Share) ->
     let (mut module, mut kernels) = (Module::default(), PrimaryMap::new());
     let mut routines: Vec<RoutineUse> = Vec::new();
     for result in results.into_iter().filter_map(OnceLock::into_inner) {
-        let (function, info, uses) = result?;
-        module.functions.push(function);
+        let (functions, info, uses) = result?;
+        module.functions.extend(functions);
         kernels.push(info);
         for new in uses {
             match routines.iter_mut().find(|known| known.name == new.name) {
@@ -63,11 +66,37 @@ fn kernel(
     number: usize,
     target: &Target,
     options: &Options,
-) -> Result<(Function, KernelInfo, Vec<RoutineUse>)> {
-    let Blueprint { kind, tensors } = blueprint;
-    let (name, sizes) = (format!("{}_{number}", kind.name()), kind.parts().symbols());
-    let (b, [args, record, scratch, begin, end]) = Builder::new(&name, [Type::I64; 5]);
-    let buffers = tensors.values().filter(|it| matches!(it.0, Binding::Argument(_))).count();
+) -> Result<Functions> {
+    let (kind, name) = (&blueprint.kind, format!("{}_{number}", blueprint.kind.name()));
+    let (prologue, own) = (kind.prologue(target), Box::new(|e: &mut _| kind.lower(e)));
+    let (mut functions, mut info, mut routines) =
+        function(blueprint, &name, (target, options), prologue.is_some(), own)?;
+    if let Some(Prologue { bytes, lower }) = prologue {
+        let (first, mut its, more) =
+            function(blueprint, &format!("{name}_prologue"), (target, options), true, lower)?;
+        info.scratch_bytes = info.scratch_bytes.maximum(&its.scratch_bytes);
+        its.scratch_bytes = info.scratch_bytes.clone();
+        info.prologue = Some((Box::new(its), bytes));
+        functions.extend(first);
+        routines.extend(more);
+    }
+    Ok((functions, info, routines))
+}
+
+type Functions = (Vec<Function>, KernelInfo, Vec<RoutineUse>);
+
+/// If it `shares`, [`Storage::Shared`] is the last of its buffers.
+fn function(
+    blueprint: &Blueprint,
+    name: &str,
+    (target, options): (&Target, &Options),
+    shares: bool,
+    lower: Lowering,
+) -> Result<Functions> {
+    let (Blueprint { kind, tensors }, sizes) = (blueprint, blueprint.kind.parts().symbols());
+    let (b, [args, record, scratch, begin, end]) = Builder::new(name, [Type::I64; 5]);
+    let buffers = tensors.values().filter(|it| matches!(it.0, Binding::Argument(_))).count()
+        + usize::from(shares);
     let host = Access::at(args, 8 * (buffers + sizes.len() + 1) as i32);
     let (storage, scratch_bytes) = Default::default();
     let mut e = Emitter::new(
@@ -98,11 +127,23 @@ fn kernel(
         };
         e.place(Storage::Tensor(tensor), start, dtype);
     }
-    let (tasks, work) = (kind.lower(&mut e), kind.cost());
+    if shares {
+        let start = word(&mut e.b, args, 8 * (buffers - 1));
+        e.place(Storage::Shared, start, DType::U8);
+    }
+    let (tasks, work) = (lower(&mut e), kind.cost());
     ensure!(!e.sizes.has_overflowed, "an address is too large to compute");
     let (cycles, operations, scratch_bytes) =
         (work.cycles(target), work.operations, e.frame.scratch_bytes);
     let success = e.b.constant(Type::I32, 0);
-    let info = KernelInfo { name, sizes, tasks, scratch_bytes, operations, cycles };
-    Ok((e.b.finish(Some(success)), info, e.routines))
+    let info = KernelInfo {
+        name: name.to_owned(),
+        sizes,
+        tasks,
+        scratch_bytes,
+        operations,
+        cycles,
+        prologue: None,
+    };
+    Ok((vec![e.b.finish(Some(success))], info, e.routines))
 }

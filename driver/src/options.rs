@@ -29,7 +29,8 @@ impl Options {
     /// This processor, as the back end of the first code reaches it.
     pub fn target(&self) -> Result<Target> {
         self.backend.check_available()?;
-        self.backend.tiers().0.target(host_cpu(self.max_isa)?)
+        let target = self.backend.tiers().0.target(host_cpu(self.max_isa)?)?;
+        Ok(Target { threads: self.settings.threads.max(1), ..target })
     }
 
     pub(crate) fn for_compiler(&self) -> tensorkiln_compiler::Options {

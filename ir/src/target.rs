@@ -245,17 +245,19 @@ pub struct Target {
     pub lanes: usize,
     /// The vector registers that the back end uses.
     pub registers: usize,
+    /// The threads that work is split for. Any number can run it, and results do not depend on this.
+    pub threads: usize,
 }
 
 impl Target {
     /// For a back end that can emit all of the instruction set.
     pub const fn full(cpu: Cpu) -> Self {
-        Self { cpu, lanes: cpu.isa.lanes(), registers: cpu.isa.registers() }
+        Self { cpu, lanes: cpu.isa.lanes(), registers: cpu.isa.registers(), threads: 1 }
     }
 
     /// For a back end that stops at 128 bits.
     pub const fn at_128_bits(cpu: Cpu) -> Self {
         let registers = if cpu.isa.is_arm() { 32 } else { 16 };
-        Self { cpu, lanes: 4, registers }
+        Self { cpu, lanes: 4, registers, threads: 1 }
     }
 }

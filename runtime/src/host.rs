@@ -167,7 +167,8 @@ unsafe extern "C" fn parallel_for(context: *mut c_void, task: Task, job: *mut c_
     if let Some((call, _)) = context.callback_state.as_ref().and_then(|state| state.running)
         && let Some(timing) = context.timing(call)
     {
-        timing.tasks = timing.tasks.max(count as u64);
+        // The kernel's own come after those of its prologue.
+        timing.tasks = count as u64;
     }
     // SAFETY: the program made the task for this job.
     unsafe { pool::parallel_for(context.threads, task, job, count) }

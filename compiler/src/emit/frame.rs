@@ -32,9 +32,20 @@ impl KernelEmitter {
         self.frame.storage[&storage].0
     }
 
+    /// What the kernel's prologue has prepared, if it has one.
+    pub fn shared(&self) -> Option<Var> {
+        self.frame.storage.get(&Storage::Shared).map(|&(start, _)| start)
+    }
+
     /// Says where `storage` is from here on, and what it holds.
     pub fn place(&mut self, storage: Storage, start: Var, dtype: DType) {
         self.frame.storage.insert(storage, (start, dtype));
+    }
+
+    /// Moves `storage` so that its byte at `offset` lies at `address`.
+    pub fn place_part(&mut self, storage: Storage, address: Var, offset: Dim) {
+        let start = self.at(address, -offset);
+        self.place(storage, start, self.dtype(storage));
     }
 
     pub fn address(&mut self, Subscript { storage, offset }: &Subscript) -> Var {

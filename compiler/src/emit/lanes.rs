@@ -70,7 +70,7 @@ impl<'a> Lanes<'a> {
     pub fn read(&self, read: Read, address: Var, offset: usize) -> Var {
         let (mut b, access) = (self.b.borrow_mut(), Access::at(address, offset as i32));
         let memory = match read {
-            Read::Words => return b.load(Lane::F32.by(self.lanes), access),
+            Read::Words => return b.load(self.float.by(self.lanes), access),
             Read::Broadcast => {
                 let word = b.load(Lane::F32.by(1), access);
                 return b.splat(word, self.lanes);

@@ -24,7 +24,7 @@ pub use self::routine::{Arguments, Routine, RoutineUse};
 pub use self::sizes::SizeVars;
 pub use self::transpose::transpose;
 pub use self::vector::{Accumulator, Carry, Vector};
-use crate::stage::index::unflatten;
+use crate::stage::index::{is_multiple, unflatten};
 
 /// Variables that lowering makes are numbered from here, above any that fusion made.
 const FIRST_INDEX: u32 = 1 << 20;
@@ -60,6 +60,28 @@ impl Range {
         let even = self.length.exact_div(&size).is_some();
         let length = if even { size } else { size.minimum(&self.length - &before) };
         Self { index: self.index.clone(), start: &self.start + before, length }
+    }
+
+    /// Its first `count` values, which it must have.
+    pub fn first(&self, count: Dim) -> Self {
+        Self { length: count, ..self.clone() }
+    }
+
+    /// The values after those.
+    pub fn after(&self, count: Dim) -> Self {
+        Self {
+            index: self.index.clone(),
+            start: &self.start + &count,
+            length: &self.length - count,
+        }
+    }
+
+    /// The most values that make whole steps of `step`.
+    pub fn whole_steps(&self, step: usize) -> Dim {
+        match is_multiple(&self.length, step) {
+            true => self.length.clone(),
+            false => self.length.floor_div(step) * step,
+        }
     }
 
     /// The distance of the variable from the start.

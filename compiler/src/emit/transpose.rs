@@ -5,26 +5,22 @@ use tensorkiln_ir::{Dim, Index};
 
 use super::{KernelEmitter, Range};
 use crate::stage::Subscript;
-use crate::stage::index::is_multiple;
 
-/// `from` has neighbours along `depth`, whose extent is a multiple of 4, and `to` along `columns`.
+/// `from` has neighbours along `depth`, whose length is a multiple of 4, and `to` along `columns`.
 /// Copies the columns that fill whole vectors, and gives their number.
 pub fn transpose(
     e: &mut KernelEmitter,
     [from, to]: [&Subscript; 2],
-    depth: &Index,
+    depth: &Range,
     columns: &Range,
 ) -> Dim {
     let lanes = e.target.lanes;
-    let length = match is_multiple(&columns.length, lanes) {
-        true => columns.length.clone(),
-        false => columns.length.floor_div(lanes) * lanes,
-    };
+    let length = columns.whole_steps(lanes);
     let moved = |e: &mut KernelEmitter, at: &Subscript, index: &Index, by: usize| {
         Access::at(e.address(&at.with(index, &(Dim::from(index) + by))), 0)
     };
-    e.fold(&Range { length: length.clone(), ..columns.clone() }, lanes, (), |e, ()| {
-        e.fold(&Range::whole(depth), 4, (), |e, ()| {
+    e.fold(&columns.first(length.clone()), lanes, (), |e, ()| {
+        e.fold(depth, 4, (), |e, ()| {
             let rows = [0, 1, 2, 3].map(|first| {
                 let load = |column| {
                     let access = moved(e, from, &columns.index, column);
@@ -34,7 +30,7 @@ pub fn transpose(
                 join(&mut e.b, &quarters)
             });
             for (step, row) in transpose_squares(&mut e.b, rows).into_iter().enumerate() {
-                let access = moved(e, to, depth, step);
+                let access = moved(e, to, &depth.index, step);
                 e.b.store(access, row);
             }
         })

@@ -1,11 +1,13 @@
 //! Loops across the lanes of vectors, and reductions across lanes.
 
 use tensorkiln_ir::graph::Reduction;
-use tensorkiln_ir::kernel::{Access, CompareOp, Conversion, Inst, Lane, LoopState, Var};
+use tensorkiln_ir::kernel::{
+    Access, BinaryOp, CompareOp, Conversion, Inst, Lane, LoopState, Type, Var,
+};
 use tensorkiln_ir::{DType, Dim, Index};
 
 use super::convert::literal;
-use super::{Emitter, Range};
+use super::{ControlFlow, Emitter, Range};
 use crate::stage::index::is_multiple;
 
 /// The values of one loop variable that are evaluated at once. The variable is bound to the first.
@@ -156,6 +158,29 @@ impl<Frame> Emitter<Frame> {
             value = self.accumulate(lanes.with(low), high).value;
         }
         if width == 1 { self.b.extract(value, 0) } else { value }
+    }
+
+    /// The bits of the largest magnitude in `rows` of `length` floats, which are `stride` bytes apart.
+    pub fn largest_bits(&mut self, start: Var, (rows, stride): (Var, Var), length: Var) -> Var {
+        let (position, lanes, first) = (self.fresh_below(length), self.target.lanes, self.b.int(0));
+        let zero = Accumulator {
+            reduction: Reduction::Max,
+            dtype: DType::I32,
+            value: self.b.constant(Type::I32, 0),
+        };
+        let zeros = self.b.splat(zero.value, lanes);
+        let (_, largest) = self.for_loop(first..rows, 1, (start, zeros), |e, _, (row, before)| {
+            let own =
+                e.vectors(&Range::whole(&position), 2 * lanes, Some(zero), |e, vector, so_far| {
+                    let from = vector.of(e, row);
+                    let bits = e.b.load(Lane::I32.by(vector.width), from);
+                    let magnitude = e.b.immediate(BinaryOp::And, bits, i32::MAX.into());
+                    Some(e.accumulate(so_far?, magnitude))
+                });
+            let own = own.map_or(before, |own| e.reduce_lanes(own, lanes));
+            (e.b.add(row, stride), e.b.max(before, own))
+        });
+        self.reduce_words(Reduction::Max, largest)
     }
 
     /// The reduction of all lanes of an `i32` vector.

@@ -7,7 +7,7 @@ use tensorkiln_ir::kernel::{
     Access, Builder, Callee, CompareOp, ControlFlow, Inst, Lane, Memory, Type, Var,
 };
 use tensorkiln_ir::program::{Action, Buffer, Call, Place};
-use tensorkiln_ir::{Dim, TensorType};
+use tensorkiln_ir::{Dim, Target, TensorType};
 
 use super::Shared;
 use super::host::{field, release};
@@ -22,8 +22,8 @@ const PARALLEL_CYCLES: i64 = 5_000;
 /// The same, where cores are in clusters.
 const CLUSTERED_CYCLES: i64 = 12_000;
 
-/// There, sharing a kernel also moves its tensors between the clusters' caches, at about four bytes
-/// a cycle. What exceeds this many bytes was in no core's own cache to begin with.
+/// There, sharing a kernel also moves its tensors between the clusters' caches, at about two bytes
+/// a cycle for each thread. What exceeds this many bytes was in no core's own cache to begin with.
 const CACHED_BYTES: i64 = 512 << 10;
 
 /// A copy of up to this many bytes is a load and a store.
@@ -208,12 +208,13 @@ impl<'s, 'a> Part<'s, 'a> {
         };
 
         self.mark(self.shared.calls as i64, call, arguments);
-        self.shared.calls += 1;
+        self.shared.calls += usize::from(!call.is_prologue);
         let tensors =
             call.outputs.iter().chain(&call.inputs).map(|&buffer| &program.buffers[buffer].ty);
         let moved: Dim = tensors.filter(|ty| !ty.bytes().is_late()).map(TensorType::bytes).sum();
-        let repaid = match self.shared.cpu.clustered {
-            true => moved.minimum(CACHED_BYTES).floor_div(4) + CLUSTERED_CYCLES,
+        let Target { cpu, threads, .. } = self.shared.target;
+        let repaid = match cpu.clustered {
+            true => moved.minimum(CACHED_BYTES).floor_div(2 * threads.max(2)) + CLUSTERED_CYCLES,
             false => PARALLEL_CYCLES.into(),
         };
         let alone = call.tasks.is_at_most(1) || call.cycles.is_at_most(&repaid);

@@ -14,7 +14,7 @@ use tensorkiln_ir::kernel::{
     Access, Builder, Callee, CompareOp, ControlFlow, Function, Module, Type,
 };
 use tensorkiln_ir::program::{Action, Buffer, Place};
-use tensorkiln_ir::{Cpu, Program, Symbol, abi};
+use tensorkiln_ir::{Program, Symbol, Target, abi};
 
 use self::actions::Part;
 use crate::options::Options;
@@ -77,7 +77,7 @@ impl EntryFrame {
 /// What the parts of the entry function share while they are emitted.
 struct Shared<'a> {
     program: &'a Program,
-    cpu: Cpu,
+    target: Target,
     options: &'a Options,
     frame: EntryFrame,
     module: Module,
@@ -104,10 +104,10 @@ impl Shared<'_> {
 }
 
 /// `program` with the functions that a caller calls.
-pub fn add_entry(mut program: Program, cpu: Cpu, options: &Options) -> Program {
+pub fn add_entry(mut program: Program, target: Target, options: &Options) -> Program {
     let mut shared = Shared {
         program: &program,
-        cpu,
+        target,
         options,
         frame: EntryFrame::of(&program),
         module: Module::default(),

@@ -14,6 +14,7 @@ use crate::stage::{DraftExpr, ExprId, FaultId, LocalId, Stage, StageBuilder, Sto
 
 /// The most elements of a value that one row keeps in scratch: it should stay in level 2 cache.
 const ROW_ELEMENTS: f64 = 65536.0;
+const LONG_ROW_ELEMENTS: f64 = 4.0 * ROW_ELEMENTS;
 
 /// Rows that are neighbours in memory run about this many at once, one in each lane.
 const SIDE_BY_SIDE: f64 = 32.0;
@@ -144,12 +145,14 @@ impl Draft {
             rows.retain(|row| pinned.contains(row));
             reread = true;
         }
+        // Where no row is lost by it, even a row that spills from that cache beats a whole tensor.
+        let keeps_rows = self.stages.len() > 1 && rows.len() == self.rows.len();
+        let most = if keeps_rows { LONG_ROW_ELEMENTS } else { ROW_ELEMENTS };
         let fits = |shape: &[Dim], index: &[Dim]| {
             let row = row_shape(&rows, shape, index);
             let innermost = (0..shape.len()).rfind(|&axis| shape[axis] != 1);
             let across_lanes = innermost.is_some_and(|axis| row[axis] == 1);
-            estimate(&Dim::product(&row)) * if across_lanes { SIDE_BY_SIDE } else { 1.0 }
-                <= ROW_ELEMENTS
+            estimate(&Dim::product(&row)) * if across_lanes { SIDE_BY_SIDE } else { 1.0 } <= most
         };
         let cached =
             self.locals.values().all(|local| fits(&local.ty.shape, &local.accesses[0].index));

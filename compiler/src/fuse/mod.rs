@@ -23,7 +23,7 @@ use tensorkiln_ir::{DType, Dim, ErrorKind, Graph, Index, Op, Result, Scalar, Val
 use self::analysis::Analysis;
 use self::draft::{Draft, SERIAL_WORK};
 use crate::fused::{FusedKernel, Region, Usage};
-use crate::kernels::row_block::join_row_blocks;
+use crate::kernels::join;
 use crate::layout::Layout;
 use crate::rewrite::Materialize;
 use crate::stage::index::{complexity, digits, estimate, flatten, may_overflow};
@@ -127,7 +127,7 @@ fn fuse_within(
             _ => fuser.place(value, uses),
         }
     }
-    join_row_blocks(graph, fuser.drafts.into_iter().rev().map(Draft::finish).collect())
+    join(graph, fuser.drafts.into_iter().rev().map(Draft::finish).collect())
 }
 
 /// A constant of one element that belongs in code: an integer, or a round number such as 0.5.
@@ -220,7 +220,12 @@ impl Fuser<'_> {
         }
         let free = match node.op {
             Op::Iota(_) | Op::Sizes(_) => true,
-            _ if self.analysis.is_mask[value.position()] && uses.iter().all(roomy) => true,
+            _ if (self.analysis.is_mask[value.position()]
+                || self.analysis.is_cheap[value.position()])
+                && uses.iter().all(roomy) =>
+            {
+                true
+            }
             // Along the last axis, its test would differ from lane to lane.
             Op::Pad { axis, .. } => axis + 1 < node.ty.rank() && uses.iter().all(roomy),
             _ => self.analysis.is_trivial[value.position()],

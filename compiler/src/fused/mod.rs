@@ -3,6 +3,7 @@
 //! A kernel is a [`Kind`] and the tensors that it is applied to. The kind holds its stages and every
 //! decision made for it, and names no graph node, so equal layers have equal kinds.
 
+mod join;
 mod region;
 mod verify;
 
@@ -10,8 +11,9 @@ use std::fmt::{self, Display, Formatter};
 use std::sync::Arc;
 
 use cranelift_entity::PrimaryMap;
-use tensorkiln_ir::{DType, Dim, Index, Origin, Structural, Symbol, Value};
+use tensorkiln_ir::{DType, Dim, Index, Origin, Structural, Symbol, Target, Value};
 
+pub use self::join::sole_producers;
 pub use self::region::Region;
 use crate::emit::KernelEmitter;
 use crate::stage::{Expr, FaultId, LocalId, Stage, Storage, Subscript, TensorId};
@@ -27,7 +29,21 @@ pub trait Kind: Structural {
     fn cost(&self) -> Work;
     /// Emits its loops, and gives the number of its tasks.
     fn lower(&self, e: &mut KernelEmitter) -> Dim;
+
+    /// What must be done first, if tasks on different threads would each have to do it.
+    fn prologue(&self, _target: &Target) -> Option<Prologue<'_>> {
+        None
+    }
 }
+
+/// A function that runs before a kernel, with its arguments, and fills [`Storage::Shared`].
+pub struct Prologue<'a> {
+    pub bytes: Dim,
+    pub lower: Lowering<'a>,
+}
+
+/// As [`Kind::lower`].
+pub type Lowering<'a> = Box<dyn FnOnce(&mut KernelEmitter) -> Dim + 'a>;
 
 tensorkiln_ir::structural_object!(Kind);
 
@@ -133,24 +149,6 @@ pub struct FusedKernel {
 impl FusedKernel {
     pub fn with_usage(&self, usage: Usage) -> impl Iterator<Item = Value> {
         self.tensors.values().filter(move |tensor| tensor.1 == usage).map(|tensor| tensor.0)
-    }
-
-    /// Takes in the tensors of an `earlier` kernel, whose root becomes internal, and renumbers the
-    /// subscripts that come with them.
-    pub fn absorb<'a>(
-        &mut self,
-        earlier: &Self,
-        subscripts: impl Iterator<Item = &'a mut Subscript>,
-    ) {
-        for at in subscripts {
-            let Storage::Tensor(id) = &mut at.storage else { continue };
-            let tensor = earlier.tensors[*id];
-            let known = self.tensors.iter().find(|(_, own)| own.0 == tensor.0).map(|(id, _)| id);
-            *id = known.unwrap_or_else(|| self.tensors.push(tensor));
-            if tensor.0 == earlier.root {
-                self.tensors[*id].1 = Usage::Internal;
-            }
-        }
     }
 }
 

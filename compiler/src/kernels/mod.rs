@@ -3,9 +3,12 @@
 pub mod blocks;
 pub mod convolution;
 mod depthwise;
+mod few_rows;
 pub mod loops;
 pub mod product;
-pub mod row_block;
+mod row_block;
+mod separable;
+mod siblings;
 pub mod sort;
 mod suppress;
 mod winograd;
@@ -14,13 +17,14 @@ use tensorkiln_ir::graph::Extension;
 use tensorkiln_ir::{Graph, Op, Result, Value};
 
 use self::convolution::Convolution;
-use crate::fused::Operator;
+use crate::fused::{FusedKernel, Operator};
 use crate::layout::Layout;
 use crate::rewrite::Rewriter;
 
 /// The convolution by the first method that takes it. The result is channels last, but for its shape.
 pub fn convolve(new: &mut Rewriter, convolution: Convolution) -> Result<Value> {
     let methods = [
+        product::convolve_in_planes,
         depthwise::convolve,
         winograd::convolve,
         winograd::convolve_bytes,
@@ -48,6 +52,9 @@ pub fn operator(graph: &Graph, value: Value, layout: &Layout) -> Option<Box<dyn 
         private::<sort::TopPositions>,
     ];
     match &graph[value].op {
+        Op::MatMul { .. } if few_rows::takes(graph, value) => {
+            Some(Box::new(few_rows::FewRowsMatMul))
+        }
         Op::MatMul { .. } => Some(Box::new(product::packed_at_each_call(graph, value, layout)?)),
         &Op::ArgSort { descending } => {
             Some(Box::new(sort::TopPositions::all(&graph[graph[value].operands[0]].ty, descending)))
@@ -56,4 +63,10 @@ pub fn operator(graph: &Graph, value: Value, layout: &Layout) -> Option<Box<dyn 
         op @ Op::Extension(..) => privates.iter().find_map(|private| private(op)),
         _ => None,
     }
+}
+
+/// `kernels`, with those that do better together as one.
+pub fn join(graph: &Graph, kernels: Vec<FusedKernel>) -> Vec<FusedKernel> {
+    let joins = [row_block::join_row_blocks, separable::join_separable, siblings::join_siblings];
+    joins.into_iter().fold(kernels, |kernels, join| join(graph, kernels))
 }

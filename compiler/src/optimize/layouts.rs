@@ -1,16 +1,29 @@
 //! Gives each convolution and product to the kind of kernel that suits it, which lays out its
 //! operands. Convolutions work channels last, and the permutations back are sunk until they cancel.
 
+use std::borrow::Cow;
+
 use tensorkiln_ir::{Graph, Op, Result};
 
 use crate::kernels::convolution::Convolution;
 use crate::kernels::{convolve, product};
 use crate::layout::Layout;
-use crate::rewrite::rewrite;
+use crate::rewrite::{has_node, rewrite};
 
 /// `graph` without convolutions. With `strict`, Winograd's method is not used.
-pub fn choose_layouts(graph: &Graph, layout: &Layout, strict: bool) -> Result<Graph> {
-    rewrite(graph, &|body| choose_layouts(body, layout, strict), &mut |new, old, operands| {
+pub fn choose_layouts<'a>(
+    graph: &'a Graph,
+    layout: &Layout,
+    strict: bool,
+) -> Result<Cow<'a, Graph>> {
+    match has_node(graph, &|_, node| matches!(node.op, Op::Conv(_) | Op::Permute(_))) {
+        true => lay_out(graph, layout, strict).map(Cow::Owned),
+        false => Ok(Cow::Borrowed(graph)),
+    }
+}
+
+fn lay_out(graph: &Graph, layout: &Layout, strict: bool) -> Result<Graph> {
+    rewrite(graph, &|body| lay_out(body, layout, strict), &mut |new, old, operands| {
         new.sinks_permutations = true;
         let (Op::Conv(conv), &[x, mut filter]) = (&graph[old].op, operands) else {
             return Ok(None);
@@ -32,8 +45,15 @@ pub fn choose_layouts(graph: &Graph, layout: &Layout, strict: bool) -> Result<Gr
 }
 
 /// `graph` with the weights of its products in panels.
-pub fn pack_weights(graph: &Graph, layout: &Layout) -> Result<Graph> {
-    rewrite(graph, &|body| pack_weights(body, layout), &mut |new, old, operands| {
+pub fn pack_weights<'a>(graph: &'a Graph, layout: &Layout) -> Result<Cow<'a, Graph>> {
+    match has_node(graph, &|_, node| matches!(node.op, Op::MatMul { .. })) {
+        true => pack(graph, layout).map(Cow::Owned),
+        false => Ok(Cow::Borrowed(graph)),
+    }
+}
+
+fn pack(graph: &Graph, layout: &Layout) -> Result<Graph> {
+    rewrite(graph, &|body| pack(body, layout), &mut |new, old, operands| {
         let (Op::MatMul { .. }, &[a, b]) = (&graph[old].op, operands) else { return Ok(None) };
         product::pack(new, layout, [a, b], &graph[old].ty)
     })

@@ -88,16 +88,17 @@ pub fn schedule(bound: Bound, lowered: Lowered, options: &Options) -> Program {
 }
 
 impl Scheduler<'_> {
-    /// The action that runs `kernel`, if anything need run.
-    fn call(
+    /// The actions that run `kernel`: none if nothing need run, and two if it has a prologue.
+    fn calls(
         &mut self,
         kernel: &BoundKernel,
         inputs: Vec<Buffer>,
         outputs: Vec<Buffer>,
-    ) -> Option<Action> {
-        let (info, kind) =
-            (&self.kernels[kernel.blueprint?], &self.blueprints[kernel.blueprint?].kind);
+    ) -> Vec<Action> {
+        let Some(id) = kernel.blueprint else { return Vec::new() };
+        let (info, kind) = (&self.kernels[id], &self.blueprints[id].kind);
         let call = Call {
+            is_prologue: false,
             origins: kernel.origins.clone(),
             func_name: info.name.clone(),
             inputs,
@@ -114,7 +115,19 @@ impl Scheduler<'_> {
         };
         self.program.faults.extend_from_slice(&kernel.faults);
         let transposes = kind.downcast().is_some_and(Loops::is_transposition);
-        Some(if transposes { Action::TransposeTensor(call) } else { Action::CallFunction(call) })
+        let prologue = info.prologue.as_ref().map(|(its, _)| {
+            let (func_name, tasks) = (its.name.clone(), its.tasks.clone());
+            Action::CallFunction(Call {
+                func_name,
+                tasks,
+                is_prologue: true,
+                faults: 0,
+                ..call.clone()
+            })
+        });
+        let own =
+            if transposes { Action::TransposeTensor(call) } else { Action::CallFunction(call) };
+        prologue.into_iter().chain([own]).collect()
     }
 
     /// A new status, which stands for `message`.

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::graph::{Condition, Guard};
 use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
 use tensorkiln_ir::program::{Action, Buffer, BufferData};
-use tensorkiln_ir::{Dim, Graph, Op, Symbol, TensorType, Value};
+use tensorkiln_ir::{DType, Dim, Graph, Op, Symbol, TensorType, Value};
 
 use super::{Scheduler, is_late};
 use crate::bind::BoundKernel;
@@ -205,8 +205,14 @@ impl<'s, 'a> RegionScheduler<'s, 'a> {
             self.buffers.insert(value, buffer);
         }
         let buffers = |values: &[Value]| values.iter().map(|value| self.buffers[value]).collect();
-        let call = self.scheduler.call(kernel, buffers(&kernel.inputs), buffers(&kernel.outputs));
-        self.actions.extend(call);
+        let (mut inputs, outputs): (Vec<_>, _) =
+            (buffers(&kernel.inputs), buffers(&kernel.outputs));
+        let prologue = kernel.blueprint.and_then(|id| self.scheduler.kernels[id].prologue.as_ref());
+        let ty = prologue.map(|(_, bytes)| TensorType::new(DType::U8, [bytes]));
+        let shared = ty.map(|ty| self.create(&ty));
+        inputs.extend(shared);
+        self.actions.extend(self.scheduler.calls(kernel, inputs, outputs));
+        shared.into_iter().for_each(|buffer| self.destroy(buffer));
     }
 
     pub fn buffer(&self, value: Value) -> Buffer {

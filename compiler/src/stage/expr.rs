@@ -31,8 +31,10 @@ pub enum Storage {
     Local(LocalId),
     /// The block of results that a kernel hands to its epilogue, which decides the offset.
     Accumulators,
-    /// The scratch into which a product packs its right side.
-    Panels,
+    /// Scratch that a kernel stages values in, such as the panels of a product's right side.
+    Scratch,
+    /// What a kernel's prologue prepares for all of its tasks.
+    Shared,
 }
 
 impl Storage {

@@ -13,6 +13,11 @@ pub fn estimate(dim: &Dim) -> f64 {
     value.map_or(1e18, |value| value.max(0) as f64)
 }
 
+/// The least that `dim` is likely to be: its value if each symbolic size is 1.
+pub fn fewest(dim: &Dim) -> f64 {
+    dim.evaluate(&mut |_| Some(1)).map_or(0.0, |value| value.max(0) as f64)
+}
+
 /// The number of combinations of `indices`.
 pub fn count(indices: &[Index]) -> Dim {
     Dim::product(indices.iter().map(|index| &index.extent))

@@ -12,13 +12,23 @@ pub fn ranges<'a>(indices: impl IntoIterator<Item = &'a Index>) -> String {
     ranges.collect::<Vec<_>>().join(", ")
 }
 
+impl Display for Storage {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(tensor) => tensor.fmt(f),
+            Self::Local(local) => local.fmt(f),
+            Self::Accumulators => f.write_str("accumulator"),
+            Self::Scratch => f.write_str("scratch"),
+            Self::Shared => f.write_str("shared"),
+        }
+    }
+}
+
 impl Display for Subscript {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self.storage {
-            Storage::Tensor(tensor) => write!(f, "{tensor}[{:#}]", self.offset),
-            Storage::Local(local) => write!(f, "{local}[{:#}]", self.offset),
-            Storage::Panels => write!(f, "panels[{:#}]", self.offset),
-            Storage::Accumulators => f.write_str("accumulator"),
+            Storage::Accumulators => self.storage.fmt(f),
+            storage => write!(f, "{storage}[{:#}]", self.offset),
         }
     }
 }

@@ -126,19 +126,21 @@ fn choose_layouts_gives_each_convolution_a_method() {
         ("choose_layouts_winograd", convolution([1, 32, 14, 14], [36, 32, 3, 3], 1)),
         ("choose_layouts_few_outputs", convolution([1, 8, 1, 6], [1, 8, 1, 2], 1)),
     ] {
-        check(name, before, |it| choose_layouts(it, &AVX2, false));
+        check(name, before, |it| choose_layouts(it, &AVX2, false).map(Cow::into_owned));
     }
 }
 
 #[test]
 fn pack_weights_makes_panels_for_the_layout() {
     let floats = graph(|b| input(b, DType::F32, &[2, 100]).and_then(|x| dense(b, x, 30)));
-    check("pack_weights", floats, |it| pack_weights(it, &AVX2));
+    check("pack_weights", floats, |it| pack_weights(it, &AVX2).map(Cow::into_owned));
     let bytes = graph(|b| {
         let (x, w) = (input(b, DType::U8, &[2, 101])?, weights(b, DType::I8, &[101, 30])?);
         b.matmul_as(x, w, DType::I32)
     });
-    check("pack_weights_vnni", bytes, |it| pack_weights(it, &Layout::for_isa(Isa::Avx512Vnni)));
+    check("pack_weights_vnni", bytes, |it| {
+        pack_weights(it, &Layout::for_isa(Isa::Avx512Vnni)).map(Cow::into_owned)
+    });
 }
 
 #[test]

@@ -16,7 +16,7 @@ mod params;
 mod request;
 mod variants;
 
-use tensorkiln_ir::{Graph, Isa, Result, ensure};
+use tensorkiln_ir::{Graph, Isa, Result, Target, ensure};
 use tensorkiln_runtime::pool;
 
 pub use files::{archive, shared_library, write_files};
@@ -28,6 +28,9 @@ pub use request::Request;
 use crate::blobs::Blobs;
 use crate::lower::lower_for_each;
 use crate::workers::run_jobs;
+
+/// An object does not know how many threads it will be lent, so its work is split for this many.
+const OBJECT_THREADS: usize = 8;
 
 /// The contents of a build's files.
 #[derive(Debug)]
@@ -56,8 +59,8 @@ pub fn build(graph: &Graph, request: &Request) -> Result<Artifacts> {
     let _span = tracing::info_span!("build").entered();
     let options =
         tensorkiln_compiler::Options { strict, output_queries: true, ..Default::default() };
-    let targets =
-        machine.cpus.iter().map(|&cpu| backend.target(cpu)).collect::<Result<Vec<_>>>()?;
+    let target = |&cpu| Ok(Target { threads: OBJECT_THREADS, ..backend.target(cpu)? });
+    let targets = machine.cpus.iter().map(target).collect::<Result<Vec<_>>>()?;
     let threads = pool::default_threads();
     let programs = lower_for_each(threads, graph, &targets, &options)?;
     let programs = machine.cpus.iter().map(|cpu| cpu.isa).zip(programs).collect();

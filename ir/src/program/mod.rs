@@ -44,6 +44,8 @@ pub struct Call {
     pub origins: Vec<Origin>,
     /// A function of the program's module, an [`abi::KernelFn`](crate::abi::KernelFn).
     pub func_name: String,
+    /// Whether it only prepares a buffer for the next call, with which profiles count it.
+    pub is_prologue: bool,
     /// The buffers that it reads. Constants reach it through its record.
     pub inputs: Vec<Buffer>,
     /// The buffers that it writes.
@@ -213,7 +215,9 @@ fn flatten(sequence: &[Action]) -> Vec<&Action> {
 /// Every call of a kernel in `sequence`, nested ones included.
 pub fn calls(sequence: &[Action]) -> Vec<&Call> {
     let calls = flatten(sequence).into_iter().filter_map(|action| match action {
-        Action::CallFunction(call) | Action::TransposeTensor(call) => Some(call),
+        Action::CallFunction(call) | Action::TransposeTensor(call) if !call.is_prologue => {
+            Some(call)
+        }
         _ => None,
     });
     calls.collect()

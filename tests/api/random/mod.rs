@@ -67,7 +67,9 @@ fn options(dice: &mut Dice) -> Options {
         ..Options::default()
     };
     // Without fences, temporaries share the arena, whose plan is under test too.
-    (options.settings.threads, options.settings.fenced) = (1 + dice.below(2), !dice.one_in(3));
+    options.settings.fenced = !dice.one_in(3);
+    // Work is cut otherwise for many threads, and more kernels have a prologue.
+    options.settings.threads = dice.pick(&[1, 1, 2, 2, 16]);
     options
 }
 

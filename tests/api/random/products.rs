@@ -104,6 +104,23 @@ impl Maker {
         self.settle_zeros(Known { value, class })
     }
 
+    /// Equal products of one left side, as a query and a key are, joined along their last axis.
+    pub fn siblings(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let (x, columns) = (self.tame(x)?, Dim::from(dice.size()));
+        let Some(depth) = self.b.shape(x.value).last().cloned() else { return skip() };
+        let (mut products, mut class) = (Vec::new(), None);
+        for _ in 0..2 + dice.below(2) {
+            let (w, accumulator) = self.factor(dice, x, vec![depth.clone(), columns.clone()])?;
+            let result = Known::exact(self.b.matmul_as(x.value, w.value, accumulator)?);
+            let own = self.product_class([x, w], result, &depth, true)?;
+            class = Some(class.map_or(Ok(own), |known: Class| known.either(own))?);
+            products.push(result.value);
+        }
+        let (Some(class), last) = (class, self.b.rank(products[0]) - 1) else { return skip() };
+        let value = self.b.concat(&products, last)?;
+        self.settle_zeros(Known { value, class })
+    }
+
     /// Product, softmax, product.
     pub fn attention(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
         let mut scores = self.matmul(dice, x)?;

@@ -7,7 +7,7 @@ use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
 type Step = fn(&mut Maker, &mut Dice, Known) -> Result<Known>;
 
 /// Each kind of step, and how often it is chosen.
-const STEPS: [(Step, usize); 39] = [
+const STEPS: [(Step, usize); 40] = [
     (Maker::unary, 3),
     (Maker::smooth, 2),
     (Maker::math, 1),
@@ -26,6 +26,7 @@ const STEPS: [(Step, usize); 39] = [
     (Maker::norm, 1),
     (Maker::matmul, 5),
     (Maker::quantized_product, 1),
+    (Maker::siblings, 1),
     (Maker::attention, 1),
     (Maker::conv, 3),
     (Maker::layer, 2),

@@ -24,7 +24,7 @@ pub struct Convolution<'a> {
 }
 
 /// A convolution of images, by a kernel that reads its channels-last input in place.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Stencil {
     pub conv: Conv,
     pub input: Storage,

@@ -7,6 +7,7 @@
 //! ```
 
 pub mod scan;
+mod transposing;
 
 use cranelift_entity::PrimaryMap;
 use tensorkiln_ir::{DType, Dim, Index};
@@ -115,6 +116,9 @@ impl Loops {
 fn single_stage(e: &mut KernelEmitter, stage: &Stage, ordered: bool) -> Dim {
     let mut inner = Range::all(&stage.indices);
     let chosen = plan(&e.target, stage, stage.root(), &inner, false);
+    if !ordered && let Some(tasks) = transposing::lower(e, stage, chosen.cost) {
+        return tasks;
+    }
     if let Some(lane) = chosen.lane {
         inner[lane..].rotate_left(1);
     }

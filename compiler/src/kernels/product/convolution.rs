@@ -108,3 +108,41 @@ pub fn convolve_to_few(new: &mut Rewriter, convolution: Convolution) -> Result<O
     });
     total.map(Some)
 }
+
+/// Takes a convolution of so few channels that only pixels can fill the lanes, such as an image filter.
+/// It works channels first, as a product of the filter with the windows of each row.
+pub fn convolve_in_planes(new: &mut Rewriter, convolution: Convolution) -> Result<Option<Value>> {
+    let Convolution { conv, x, filter, shape, .. } = convolution;
+    let (spatial, sizes) =
+        (conv.windows.len(), new.graph[filter].ty.fixed_shape().unwrap_or_default());
+    let [outputs, members, ..] = sizes[..] else { return Ok(None) };
+    let few = (1..=3).contains(&outputs) && (1..=3).contains(&(members * conv.groups));
+    if !(few && conv.accumulator.is_float() && spatial > 0) {
+        return Ok(None);
+    }
+    let mut x = new.permute(x, [0, spatial + 1].into_iter().chain(1..=spatial))?;
+    for (axis, (before, after)) in (2..).zip(&conv.padding) {
+        x = new.pad_with_zeros(x, axis, before.clone(), after.clone())?;
+    }
+    if new.graph[new.graph.before_reshapes(x)].op.is_view() && !new.is_constant(x) {
+        x = new.materialize(x)?;
+    }
+    for (axis, window) in conv.windows.iter().enumerate().rev() {
+        x = new.emit(Op::Windows { axis: axis + 2, window: window.clone() }, &[x])?;
+    }
+    // From [n, channel, (position, tap)..] to [n, row.., channel, tap.., column].
+    let (rows, taps) = ((1..spatial).map(|axis| 2 * axis), (1..=spatial).map(|axis| 2 * axis + 1));
+    x = new.permute(x, [0].into_iter().chain(rows).chain([1]).chain(taps).chain([2 * spatial]))?;
+    let (batch, depth) = (&shape[..spatial], sizes[1..].iter().product::<usize>());
+    let x = new.reshape(
+        x,
+        [batch, &[conv.groups.into(), depth.into(), shape[spatial].clone()]].concat(),
+    )?;
+    let own = [conv.groups, outputs / conv.groups, depth].map(Dim::from);
+    let filter = new.reshape(filter, [&vec![Dim::ONE; spatial], &own[..]].concat())?;
+    let filter = new.broadcast(filter, [batch, &own].concat())?;
+    let product = new.emit(Op::MatMul { accumulator: conv.accumulator }, &[filter, x])?;
+    let product =
+        new.reshape(product, [batch, &[outputs.into(), shape[spatial].clone()]].concat())?;
+    new.permute(product, (0..spatial).chain([spatial + 1, spatial])).map(Some)
+}

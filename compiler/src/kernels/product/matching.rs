@@ -19,6 +19,10 @@ use crate::stage::index::{broadcast, flatten, runs, separate};
 /// A product whose right side must be packed at each call needs this many rows to repay that.
 const ROWS_TO_REPAY_PACKING: usize = 6;
 
+/// One row times up to so many weights takes less time than calling a tile adds. It is left to the
+/// loops around it, so that a tiny network becomes one kernel.
+const FUSED_WEIGHTS: usize = 1 << 12;
+
 /// Whether a product with this many columns fills enough of a panel. Otherwise it is a reduction.
 pub fn is_tiled(columns: &Dim) -> bool {
     columns.as_usize().is_some_and(|columns| columns >= 4)
@@ -63,15 +67,20 @@ pub fn pack(
     [a, b]: [Value; 2],
     ty: &TensorType,
 ) -> Result<Option<Value>> {
+    let is_tiny = new.graph.dtype(b) == DType::F32
+        && ty.count() == ty.shape[ty.rank() - 1]
+        && new.graph[b].ty.has_at_most(FUSED_WEIGHTS);
     // A product of constants is left to its recipe.
-    let tiled =
-        ty.shape.last().is_some_and(is_tiled) && !(new.is_constant(a) && new.is_constant(b));
+    let tiled = ty.shape.last().is_some_and(is_tiled)
+        && !is_tiny
+        && !(new.is_constant(a) && new.is_constant(b));
     Ok(Some(match integer_dot(&new.graph, layout, [a, b], ty.dtype) {
         Some(dot) if tiled => integer_product(new, layout, dot, [a, b], ty)?,
-        _ if ty.dtype == DType::F32 => {
+        _ if matches!(ty.dtype, DType::F32 | DType::F64) => {
             let (a, packed) = (new.cast(a, ty.dtype)?, tiled && new.is_constant(b));
             // 16-bit weights keep their size, and the tile widens them.
             let (factors, b) = match new.graph.dtype(b) {
+                _ if ty.dtype == DType::F64 => (Factors::F64, new.cast(b, ty.dtype)?),
                 DType::F16 if packed => (Factors::F16, b),
                 DType::BF16 if packed => (Factors::BF16, b),
                 _ => (Factors::F32, new.cast(b, ty.dtype)?),
@@ -145,10 +154,12 @@ fn in_panels(
 pub fn packed_at_each_call(graph: &Graph, value: Value, layout: &Layout) -> Option<TiledMatMul> {
     let node = &graph[value];
     let [.., rows, columns] = &node.ty.shape[..] else { return None };
-    let floats = node.operands.iter().chain([&value]).all(|&x| graph.dtype(x) == DType::F32);
+    let factors =
+        [Factors::F32, Factors::F64].into_iter().find(|it| it.accumulator() == node.ty.dtype)?;
+    let floats = node.operands.iter().all(|&x| graph.dtype(x) == node.ty.dtype);
     let at_least = |size: &Dim, least: usize| size.as_usize().is_none_or(|size| size >= least);
     (floats && at_least(rows, ROWS_TO_REPAY_PACKING) && at_least(columns, 4))
-        .then(|| TiledMatMul { tile: Tile::new(Factors::F32, layout, columns), packed: false })
+        .then(|| TiledMatMul { tile: Tile::new(factors, layout, columns), packed: false })
 }
 
 /// [`Op::MatMul`] by a tile. If it is `packed`, as it is in a graph, the right side is

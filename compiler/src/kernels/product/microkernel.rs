@@ -15,7 +15,7 @@ use tensorkiln_ir::kernel::{Access, BinaryOp, CompareOp, Lane, Type, Var};
 
 use super::tile::{MAX_ROWS, Tile};
 use crate::emit::convert::register;
-use crate::emit::{ControlFlow, Emitter, Routine, arguments};
+use crate::emit::{ControlFlow, Emitter, Lanes, Routine, arguments};
 
 /// The most blocks of rows that are looked at, one by one, for the heights that they need.
 const MOST_BLOCKS: usize = 32;
@@ -63,6 +63,8 @@ pub struct TileCall {
     pub tile: Tile,
     /// Whether the words of A are neighbours.
     pub dense: bool,
+    /// Whether a single row may split its sums, which changes their order.
+    pub splits_sums: bool,
     pub rows: Dim,
 }
 
@@ -99,7 +101,13 @@ impl Routine for TileCall {
     type Arguments = TileArguments;
 
     fn name(&self) -> String {
-        format!("{}{}", self.tile, if self.dense { "" } else { "_strided" })
+        let suffix = |holds: bool, text: &'static str| if holds { text } else { "" };
+        format!(
+            "{}{}{}",
+            self.tile,
+            suffix(!self.dense, "_strided"),
+            suffix(self.splits_sums, "_split")
+        )
     }
 
     /// Each height takes time to compile.
@@ -108,27 +116,30 @@ impl Routine for TileCall {
     }
 
     fn emit(&self, e: &mut Emitter, mut all: TileArguments, heights: u32) {
-        all.a_step = if self.dense { e.b.int(4) } else { all.a_step };
-        let (tile, zero, lanes) = (self.tile.on(e.target.cpu.isa), e.b.int(0), e.target.lanes);
+        let size = self.tile.factors.accumulator().size() as i64;
+        all.a_step = if self.dense { e.b.int(size) } else { all.a_step };
+        let (tile, zero) = (self.tile.on(e.target.cpu.isa), e.b.int(0));
+        let lanes = tile.factors.vector(e.target.lanes);
+        let (lanes, registers) = (lanes.0, e.target.registers / lanes.1);
         let panel = |e: &mut Emitter, index: Var| {
             let distance = e.b.mul(index, all.panel_stride);
-            let (b, c) = (e.b.add(all.b, distance), e.b.step(all.c, index, 4 * tile.width as i64));
+            let (b, c) =
+                (e.b.add(all.b, distance), e.b.step(all.c, index, size * tile.width as i64));
             TileArguments { b, c, ..all }
         };
         let (across, has) = (tile.width / lanes, |height: &usize| heights >> height & 1 == 1);
         // One row has too few accumulators to hide latency, so it takes several panels at once.
-        let fits = |count: &usize| has(&1) && count * across <= e.target.registers / 2;
+        let fits = |count: &usize| has(&1) && count * across <= registers / 2;
         let at_once: Vec<usize> = [4, 2, 1].into_iter().filter(fits).collect();
         let heights: Vec<usize> = (1 + at_once.len().min(1)..=MAX_ROWS).filter(has).collect();
-        let vectors =
-            (1..=e.target.registers / 8).rfind(|&it| across.is_multiple_of(it)).unwrap_or(1);
+        let vectors = (1..=registers / 8).rfind(|&it| across.is_multiple_of(it)).unwrap_or(1);
         let one_row = e.b.compare_to(CompareOp::Eq, all.rows, at_once.len().min(1) as i64);
         e.branch(one_row, |e, one_row| {
             if one_row {
                 at_once.iter().fold(zero, |done, &panels| {
                     // With fewer than eight accumulators, it has a set for every so many words.
                     let sets = (8 / (panels * across).next_power_of_two()).clamp(1, 4);
-                    let sets = if e.batch_invariant { 1 } else { sets };
+                    let sets = if self.splits_sums && !e.batch_invariant { sets } else { 1 };
                     let end = e.b.immediate(BinaryOp::And, all.panels, -(panels as i64));
                     e.for_loop(done..end, panels, (), |e, index, ()| {
                         let corner = panel(e, index);
@@ -150,7 +161,7 @@ impl Routine for TileCall {
                 e.for_loop(zero..width, vectors * lanes, (), |e, column, ()| {
                     let b = e.b.step(whole.b, column, tile.factors.panel_word().1 as i64);
                     let corner =
-                        TileArguments { b, c: e.b.step(whole.c, column, 4), prefetch, ..all };
+                        TileArguments { b, c: e.b.step(whole.c, column, size), prefetch, ..all };
                     Registers { tile, rows: MAX_ROWS, panels: 1, vectors, sets: 1 }
                         .all_rows(e, &corner, &heights);
                 });
@@ -203,7 +214,11 @@ impl Registers {
 
     /// One tile. Gives the next line to prefetch.
     fn multiply(self, e: &mut Emitter, at: &TileArguments, prefetches: bool) -> Var {
-        let ty = register(self.tile.factors.accumulator()).by(e.target.lanes);
+        let ty = register(self.tile.factors.accumulator()).by(self
+            .tile
+            .factors
+            .vector(e.target.lanes)
+            .0);
         let (zero, columns) = (e.b.int(0), self.panels * self.vectors);
         let start_of = |row| e.b.load(Type::I64, Access::at(at.a_rows, 8 * row as i32));
         let a_rows: Vec<Var> = (0..self.rows).map(start_of).collect();
@@ -260,7 +275,9 @@ impl Registers {
         e.branch(adding, |e, adding| {
             for (row, accumulators) in accumulators.iter().enumerate() {
                 let distance = e.b.times(at.c_stride, row as i64);
-                for (offset, &sum) in (0..).step_by(4 * ty.lanes).zip(accumulators) {
+                for (offset, &sum) in
+                    (0..).step_by(ty.lane.bits() as usize / 8 * ty.lanes).zip(accumulators)
+                {
                     let place = Access::at(e.b.add(at.c, distance), offset);
                     let before = adding.then(|| e.b.load(ty, place));
                     let total = before.map_or(sum, |before| e.b.add(before, sum));
@@ -271,12 +288,20 @@ impl Registers {
         prefetch
     }
 
+    fn lanes(e: &mut Emitter, ty: Type) -> Lanes<'_> {
+        Lanes::of(
+            &mut e.b,
+            &e.target,
+            if ty.lane == Lane::F64 { ty } else { Lane::F32.by(ty.lanes) },
+        )
+    }
+
     /// One word of each column.
     fn weights(self, e: &mut Emitter, b: Var, panel_stride: Var, ty: Type) -> Vec<Var> {
         let (read, size) = self.tile.factors.panel_word();
         let load = |column: usize| {
             let panel = e.b.times(panel_stride, (column / self.vectors) as i64);
-            let (address, l) = (e.b.add(panel, b), e.lanes(ty.lanes));
+            let (address, l) = (e.b.add(panel, b), Self::lanes(e, ty));
             l.cast(l.read(read, address, column % self.vectors * ty.lanes * size), ty.lane)
         };
         (0..self.panels * self.vectors).map(load).collect()
@@ -296,7 +321,7 @@ impl Registers {
             let a = e.b.load(ty.lane.by(1), Access::at(address, 0));
             let a = e.b.splat(a, ty.lanes);
             for (sum, &weight) in row.iter_mut().zip(weights) {
-                *sum = self.tile.factors.step(&e.lanes(ty.lanes), *sum, a, weight);
+                *sum = self.tile.factors.step(&Self::lanes(e, ty), *sum, a, weight);
             }
         }
     }

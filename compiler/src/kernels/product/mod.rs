@@ -4,22 +4,28 @@ mod convolution;
 mod lower;
 mod matching;
 mod microkernel;
+mod packing;
 mod prefetch;
+mod tasks;
 mod tile;
 
-use tensorkiln_ir::{Dim, Index};
+use tensorkiln_ir::{Dim, Index, Target};
 
-pub use self::convolution::{convolve, convolve_to_few};
-pub use self::lower::{GROUP_COLUMNS, Workspace, even_blocks};
+pub use self::convolution::{convolve, convolve_in_planes, convolve_to_few};
+pub use self::lower::{Workspace, lower_several};
 pub use self::matching::{TiledMatMul, integer_dot, pack, packed_at_each_call};
 pub use self::microkernel::{TileArguments, TileCall};
 pub use self::prefetch::Prefetch;
+pub use self::tasks::{GROUP_COLUMNS, even_blocks};
 pub use self::tile::{Factors, MAX_ROWS, Tile};
 use crate::emit::KernelEmitter;
-use crate::fused::{Kind, Parts};
-use crate::stage::index::{count, is_multiple};
+use crate::fused::{Kind, Parts, Prologue};
+use crate::stage::index::{count, fewest, is_multiple};
 use crate::stage::{Stage, Subscript, ranges};
 use crate::vectorize::cost::Work;
+
+/// A right side of up to this many words is too small for threads to share one row of the product.
+const SMALL_WORDS: usize = 1 << 15;
 
 /// `[batch.., m, k]` times `[batch.., k, n]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +47,15 @@ impl Product {
     pub fn axes(&self) -> (&[Index], &Index, &Index) {
         let (batch, last) = self.epilogue.indices.split_at(self.epilogue.indices.len() - 2);
         (batch, &last[0], &last[1])
+    }
+
+    /// Whether it may have one row, and is so small that latency would then bound it. Such a row's
+    /// sums are split among several accumulators.
+    fn splits_sums(&self) -> bool {
+        let (_, m, n) = self.axes();
+        let is_narrow = n.extent.is_at_most(4 * self.tile.width - 1);
+        fewest(&m.extent) <= 1.0
+            && (is_narrow || (&n.extent * &self.k.extent).is_at_most(SMALL_WORDS))
     }
 }
 
@@ -68,7 +83,12 @@ impl Kind for Product {
     }
 
     fn lower(&self, e: &mut KernelEmitter) -> Dim {
-        lower::lower(e, self)
+        let only = e.fresh(1);
+        lower_several(e, self, &only, &|_| {})
+    }
+
+    fn prologue(&self, target: &Target) -> Option<Prologue<'_>> {
+        lower::prologue(self, target)
     }
 }
 

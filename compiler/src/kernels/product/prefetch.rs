@@ -42,10 +42,11 @@ impl Prefetch {
     /// order, such as a residual and the output. `None` if there is no such array.
     pub fn epilogue(e: &mut KernelEmitter, product: &Product, rows: &Range) -> Option<Self> {
         let ((_, m, n), width) = (product.axes(), product.tile.width);
+        let size = product.tile.factors.accumulator().size();
         let in_order = |at: &&Subscript| {
             let step = |index| at.offset.linear_in(index).map(|(_, step)| step);
             at.storage != Storage::Accumulators
-                && e.dtype(at.storage).size() == 4
+                && e.dtype(at.storage).size() == size
                 && (step(m), step(n)) == (Some(n.extent.clone()), Some(Dim::ONE))
                 && at.offset.indices().iter().all(|it| product.epilogue.indices.contains(it))
         };
@@ -53,13 +54,13 @@ impl Prefetch {
         let [first, second] = [arrays.first()?, arrays.last()?]
             .map(|at| e.address(&at.with(m, &rows.start).with(n, &Dim::ZERO)));
         // The rows are one run of memory, of which each panel's tiles take an equal part.
-        let part = &rows.length * (4 * width);
+        let part = &rows.length * (size * width);
         let passes = product.k.extent.floor_div(product.tile.unroll()).maximum(1);
         Some(Self {
             first,
             last: e.at(first, &part * (n.extent.ceil_div(width) - 1)),
             stride: e.dim(part),
-            step: e.dim(Dim::from(4 * width * MAX_ROWS).ceil_div(passes).minimum(ALIGNMENT)),
+            step: e.dim(Dim::from(size * width * MAX_ROWS).ceil_div(passes).minimum(ALIGNMENT)),
             second: e.b.sub(second, first),
         })
     }

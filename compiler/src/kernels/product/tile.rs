@@ -23,6 +23,8 @@ pub const SMALL_WEIGHT: i8 = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Factors {
     F32,
+    /// Its words are 64 bits wide.
+    F64,
     /// `f32` by `f16`, which stays that size in its panels.
     F16,
     /// As `F16`, for `bf16`.
@@ -36,14 +38,27 @@ impl Factors {
     /// The values of `k` in one word.
     pub const fn depth(self) -> usize {
         match self {
-            Self::F32 | Self::F16 | Self::BF16 => 1,
+            Self::F32 | Self::F64 | Self::F16 | Self::BF16 => 1,
             Self::Integer(Dot::I16) => 2,
             Self::Integer(Dot::U8I8 | Dot::U8I8Halves | Dot::I8) => 4,
         }
     }
 
     pub const fn accumulator(self) -> DType {
-        if let Self::Integer(_) = self { DType::I32 } else { DType::F32 }
+        match self {
+            Self::F32 | Self::F16 | Self::BF16 => DType::F32,
+            Self::F64 => DType::F64,
+            Self::Integer(_) => DType::I32,
+        }
+    }
+
+    /// The lanes of a vector of accumulators, and its registers, if one holds `lanes` of `f32`.
+    pub const fn vector(self, lanes: usize) -> (usize, usize) {
+        match (self, lanes) {
+            (Self::F64, 4) => (4, 2),
+            (Self::F64, _) => (lanes / 2, 1),
+            _ => (lanes, 1),
+        }
     }
 
     /// How a panel's words are read, and the bytes that each takes there.
@@ -51,6 +66,7 @@ impl Factors {
         match self {
             Self::F16 => (Read::F16, 2),
             Self::BF16 => (Read::BF16, 2),
+            Self::F64 => (Read::Words, 8),
             Self::F32 | Self::Integer(_) => (Read::Words, 4),
         }
     }
@@ -62,7 +78,7 @@ impl Factors {
                 l.dot(Dot::I16, accumulator, l.dot(dot, l.bits(0), a, b), l.bits(0x0001_0001))
             }
             Self::Integer(dot) => l.dot(dot, accumulator, a, b),
-            Self::F32 | Self::F16 | Self::BF16 => l.mul_add(a, b, accumulator),
+            Self::F32 | Self::F64 | Self::F16 | Self::BF16 => l.mul_add(a, b, accumulator),
         }
     }
 }
@@ -78,15 +94,15 @@ pub struct Tile {
 impl Tile {
     /// For a product that has `columns` in all.
     pub fn new(factors: Factors, layout: &Layout, columns: &Dim) -> Self {
+        let (lanes, registers) = factors.vector(layout.lanes);
         // One vector is bound by latency, and by loads if there are two or three of four.
         let cost = |vectors: &usize| {
             let slowness = [150, 104, 102, 100][vectors - 1];
-            columns.as_usize().unwrap_or(1 << 20).next_multiple_of(vectors * layout.lanes)
-                * slowness
+            columns.as_usize().unwrap_or(1 << 20).next_multiple_of(vectors * lanes) * slowness
         };
         Self {
             factors,
-            width: (1..=layout.panel_vectors).min_by_key(cost).unwrap_or(1) * layout.lanes,
+            width: (1..=layout.panel_vectors / registers).min_by_key(cost).unwrap_or(1) * lanes,
         }
     }
 

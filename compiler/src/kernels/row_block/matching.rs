@@ -2,30 +2,18 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-use tensorkiln_ir::{Dim, Graph, Index, Value};
+use tensorkiln_ir::{Dim, Graph, Index};
 
 use super::RowBlock;
-use crate::fused::{FusedKernel, Usage};
+use crate::fused::{FusedKernel, Usage, sole_producers};
 use crate::kernels::loops::Loops;
-use crate::kernels::product::Product;
+use crate::kernels::product::{Factors, Product};
 use crate::stage::index::flatten;
 use crate::stage::{Stage, Storage, Subscript};
 
 /// `kernels` with each such three as one.
 pub fn join_row_blocks(graph: &Graph, kernels: Vec<FusedKernel>) -> Vec<FusedKernel> {
-    let mut readers: FxHashMap<Value, usize> = FxHashMap::default();
-    let reads = kernels.iter().flat_map(|kernel| kernel.with_usage(Usage::Input));
-    let steps = graph.values().flat_map(|value| graph.buffer_operands(value));
-    let outputs = graph.outputs.iter().map(|output| graph.before_reshapes(output.value));
-    reads.chain(steps).chain(outputs).for_each(|value| *readers.entry(value).or_default() += 1);
-    // The values that one kernel writes, as its only result, and one other reads.
-    let private: FxHashMap<Value, usize> = (kernels.iter().enumerate())
-        .filter(|(_, kernel)| kernel.with_usage(Usage::Output).count() == 1)
-        .filter(|(_, kernel)| readers.get(&kernel.root) == Some(&1) && kernel.faults.is_empty())
-        .filter(|(_, kernel)| graph.buffer_operands(kernel.root).next().is_none())
-        .map(|(position, kernel)| (kernel.root, position))
-        .collect();
+    let private = sole_producers(graph, &kernels);
     let mut kernels: Vec<Option<FusedKernel>> = kernels.into_iter().map(Some).collect();
     for last in 0..kernels.len() {
         let producers = |of: usize| -> Vec<usize> {
@@ -67,7 +55,14 @@ fn join(
         && count == loops_count
         && left.axes().1.extent == right.axes().1.extent;
     // Constant weights would be streamed again for each few rows.
-    if !same_rows || left.packed || right.packed || loops.ordered || loops.stages.len() < 2 {
+    let floats = [left, right].iter().all(|product| product.tile.factors == Factors::F32);
+    if !floats
+        || !same_rows
+        || left.packed
+        || right.packed
+        || loops.ordered
+        || loops.stages.len() < 2
+    {
         return None;
     }
     let stays_in_row = |kernel: &FusedKernel, at: &Subscript, row: &Dim| {

@@ -3,23 +3,24 @@
 //!
 //! ```text
 //! parallel for (batch, rows):
-//!     if the batch is new: pack both right sides
-//!     scores[rows] = first product
+//!     if the batch is new: pack both right sides, unless a prologue has
+//!     scores[rows] = first product, but for columns that a mask hides from all of them
 //!     for some rows, few enough to stay in level 1 cache:
 //!         for step in the first epilogue, then the stages:
 //!             for row in those: step, where the last one's results replace spent scores
-//!     second product of those results, and its epilogue
+//!     second product of those results, but for the zeros that end them, and its epilogue
 //! ```
 
+mod masked;
 mod matching;
 
 use tensorkiln_ir::abi::ALIGNMENT;
-use tensorkiln_ir::kernel::Var;
-use tensorkiln_ir::{DType, Dim};
+use tensorkiln_ir::kernel::{CompareOp, Var};
+use tensorkiln_ir::{DType, Dim, Target};
 
 pub use self::matching::join_row_blocks;
 use crate::emit::{ControlFlow, KernelEmitter, Range};
-use crate::fused::{Kind, Parts};
+use crate::fused::{Kind, Parts, Prologue};
 use crate::kernels::loops::Loops;
 use crate::kernels::product::{GROUP_COLUMNS, MAX_ROWS, Product, Workspace, even_blocks};
 use crate::stage::Storage;
@@ -64,7 +65,7 @@ impl Kind for RowBlock {
     fn lower(&self, e: &mut KernelEmitter) -> Dim {
         let (Self { first, loops, second, scores }, (batch, m, n)) = (self, self.first.axes());
         let ((size, blocks), most) =
-            (even_blocks(&m.extent, BLOCK_ROWS), m.extent.minimum(BLOCK_ROWS));
+            (even_blocks(&m.extent, BLOCK_ROWS, 1), m.extent.minimum(BLOCK_ROWS));
         let (instance, block) = (e.fresh(count(batch)), e.fresh(blocks));
 
         let scores_bytes = &n.extent * e.dtype(*scores).size();
@@ -87,22 +88,36 @@ impl Kind for RowBlock {
         let accumulators = e.at(results, &stride * at_once);
         let [(left, left_panels), (right, right_panels)] = [first, second].map(|product| {
             let space = Workspace::new(e, product, &most, GROUP_COLUMNS[1]);
-            let panels = e.reserve(
-                space.panel_bytes() * product.axes().2.extent.ceil_div(product.tile.width),
-            );
-            (space, panels)
+            (
+                space,
+                e.shared().is_none().then(|| e.reserve(product.panel_bytes() * product.panels())),
+            )
         });
+        // The panels of a product: its own, or what the prologue has packed so many bytes in.
+        let panels_of = |e: &mut KernelEmitter,
+                         product: &Product,
+                         own: Option<Var>,
+                         bytes: Dim,
+                         starts: Var| {
+            let Some(own) = own else {
+                return e.address(&Storage::Shared.at(bytes + product.batch_offset()));
+            };
+            e.when(starts, |e| product.pack(e, &Range::whole(product.axes().2), own));
+            own
+        };
         let last_accumulators = e.reserve(&most * (4 * right.columns));
 
         e.tasks(&[instance.clone(), block.clone()], |e, starts| {
             let (rows, columns) = (Range::block(m, &block, &size), [Range::whole(n)]);
             let first_row = &m.extent * &instance + &rows.start;
             e.bind_digits(batch, &Dim::from(&instance));
-            e.when(starts, |e| left.pack(e, &columns[0], left_panels));
+            let left_panels = panels_of(e, first, left_panels, Dim::ZERO, starts);
             left.find_rows(e, &rows);
-            left.accumulate(e, [&rows, &columns[0]], left_panels, (accumulators, stride.clone()));
+            let visible =
+                masked::visible_columns(e, first, &rows, left_panels, (accumulators, &stride));
+            left.accumulate(e, [&rows, &visible], left_panels, (accumulators, stride.clone()));
 
-            shift(e, second.a.storage, results, &first_row * &result_bytes);
+            e.place_part(second.a.storage, results, &first_row * &result_bytes);
             let (row, some) = (e.fresh(&most), e.fresh(rows.length.ceil_div(at_once)));
             let all = Range { index: row.clone(), start: Dim::ZERO, length: rows.length.clone() };
             let (part, flat) = (all.part(&some, at_once), &first_row + &row);
@@ -114,7 +129,7 @@ impl Kind for RowBlock {
                     let accumulators = e.at(accumulators, &stride * &row);
                     let row_scores =
                         own_scores.as_ref().map_or(accumulators, |place| own(e, place));
-                    shift(e, *scores, row_scores, &flat * &scores_bytes);
+                    e.place_part(*scores, row_scores, &flat * &scores_bytes);
                     for (local, dtype, place) in &locals {
                         let start = own(e, place);
                         e.place(Storage::Local(*local), start, *dtype);
@@ -140,7 +155,9 @@ impl Kind for RowBlock {
 
             let (batch, m, n) = second.axes();
             e.bind_digits(batch, &Dim::from(&instance));
-            e.when(starts, |e| right.pack(e, &Range::whole(n), right_panels));
+            let right_panels = panels_of(e, second, right_panels, first.packed_bytes(), starts);
+            let mut right = right.clone();
+            right.depth = masked::used_depth(e, second, (results, &rows.length), right_panels);
             let (rows, group) =
                 (Range::block(m, &block, &size), e.fresh(n.extent.ceil_div(right.columns)));
             right.find_rows(e, &rows);
@@ -151,10 +168,30 @@ impl Kind for RowBlock {
             });
         })
     }
-}
 
-/// Moves `storage` so that its byte at `offset` lies at `address`.
-fn shift(e: &mut KernelEmitter, storage: Storage, address: Var, offset: Dim) {
-    let start = e.at(address, -offset);
-    e.place(storage, start, e.dtype(storage));
+    /// Packs both right sides, a panel to a task.
+    fn prologue(&self, target: &Target) -> Option<Prologue<'_>> {
+        let (Self { first, second, .. }, (batch, m, _)) = (self, self.first.axes());
+        let lower = Box::new(move |e: &mut KernelEmitter| {
+            let (instance, part) =
+                (e.fresh(count(batch)), e.fresh(first.panels() + second.panels()));
+            e.tasks(&[instance.clone(), part.clone()], |e, _| {
+                let beyond = e.dim(Dim::from(&part) - first.panels());
+                let is_first = e.b.compare_to(CompareOp::Lt, beyond, 0);
+                e.branch(is_first, |e, is_first| {
+                    let (product, number, bytes) = match is_first {
+                        true => (first, e.dim(&part), Dim::ZERO),
+                        false => (second, beyond, first.packed_bytes()),
+                    };
+                    let (panel, all) =
+                        (e.fresh(product.panels()), e.address(&Storage::Shared.at(bytes)));
+                    e.sizes.bind(&panel, number);
+                    e.bind_digits(product.axes().0, &Dim::from(&instance));
+                    product.pack_one(e, &panel, all);
+                });
+            })
+        });
+        let shares = target.threads > 1 && !m.extent.is_at_most(BLOCK_ROWS);
+        shares.then(|| Prologue { bytes: first.packed_bytes() + second.packed_bytes(), lower })
+    }
 }

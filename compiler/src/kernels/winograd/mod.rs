@@ -1,12 +1,14 @@
 //! Winograd convolution as one kernel, which works in the worker's scratch.
 //!
 //! ```text
-//! parallel for (block of image tiles, group of output channels):
-//!     if the block is new: look for outliers, and if there are none transform its tiles
-//!     for position in a transformed tile: multiply by that position's weights
-//!     for tile in block: transform back, then the epilogue
+//! parallel for block of image tiles:
+//!     look for outliers, and if there are none transform its tiles
+//!     for group of output channels:
+//!         for position in a transformed tile: multiply by that position's weights
+//!         for tile in block: transform back, then the epilogue
 //! ```
 //!
+//! With too few blocks for the threads, a prologue transforms all tiles, and the groups are parallel too.
 //! A block that has [`outliers`] is convolved directly instead.
 
 mod integer;
@@ -15,17 +17,18 @@ mod outliers;
 mod transforms;
 
 use tensorkiln_ir::kernel::{Access, CompareOp, Lane, Type, Var};
-use tensorkiln_ir::{DType, Dim};
+use tensorkiln_ir::{DType, Dim, Target};
 
 pub use self::integer::convolve_bytes;
 pub use self::matching::{WinogradConv, convolve};
 use self::outliers::{RecoverTap, RecoveryArguments, find_outliers};
 use self::transforms::Transforms;
 use crate::emit::{ControlFlow, KernelEmitter, Lanes, Range};
-use crate::fused::{Kind, Parts};
+use crate::fused::{Kind, Parts, Prologue};
 use crate::kernels::convolution::Stencil;
 use crate::kernels::product::{MAX_ROWS, Prefetch, Tile, TileArguments, TileCall, even_blocks};
-use crate::stage::index::{estimate, unflatten};
+use crate::stage::Storage;
+use crate::stage::index::{estimate, fewest, unflatten};
 use crate::vectorize::cost::Work;
 use crate::vectorize::run_epilogue;
 
@@ -64,11 +67,9 @@ impl Kind for Winograd {
         let Self { ref stencil, side, tile } = *self;
         let ([image, y, x, c], channels) = (stencil.axes(), &stencil.input_shape[2]);
         let (span, width, matrices) = (side + 2, tile.width, Transforms::for_tile(side));
-        let grid = [image.extent.clone(), y.extent.ceil_div(side), x.extent.ceil_div(side)];
+        let (grid, (columns, _)) = (self.grid(), self.tasks(&e.target));
         let number = e.fresh(Dim::product(&grid));
-        let (size, blocks) = even_blocks(&number.extent, BLOCK_TILES);
-        let few = estimate(&blocks) * estimate(&c.extent) / 64.0 < 12.0;
-        let columns = (if few { 32 } else { 64 } / width).max(1) * width;
+        let (size, blocks) = even_blocks(&number.extent, BLOCK_TILES, 1);
         let (block, group) = (e.fresh(blocks), e.fresh(c.extent.ceil_div(columns)));
         let (tiles, outputs) =
             (Range::block(&number, &block, size), Range::block(c, &group, columns));
@@ -77,10 +78,10 @@ impl Kind for Winograd {
         // Both the transformed input and the accumulators are laid out as [tile, position, channel].
         let (most, pixel, out_pixel) =
             (number.extent.minimum(BLOCK_TILES), channels * 4, 4 * columns);
-        let (input_tile, out_tile) =
-            (&pixel * (span * span) + SKEW, out_pixel * span * span + SKEW);
+        let (input_tile, out_tile) = (self.tile_bytes(), out_pixel * span * span + SKEW);
         // The direct method uses the same memory for one tap's weights, and for its results.
-        let transformed = e.reserve((&most * &input_tile).maximum(&pixel * columns));
+        let own_tiles = if e.shared().is_some() { Dim::ZERO } else { &most * &input_tile };
+        let transformed = e.reserve(own_tiles.maximum(&pixel * columns));
         let (accumulators, is_direct) = (e.reserve(&most * out_tile), e.reserve(8));
         let halfway = e.reserve(pixel.maximum(out_pixel) * (span * span));
         let result_tile = out_pixel * side * side;
@@ -116,24 +117,11 @@ impl Kind for Winograd {
                 prefetch_step: prefetch.step,
                 second_prefetch: prefetch.second,
             };
-            e.call(TileCall { tile, dense: true, rows }, arguments);
+            e.call(TileCall { tile, dense: true, splits_sums: false, rows }, arguments);
         };
-        let transform_input = |e: &mut KernelEmitter| {
-            e.each(&tiles, |e| {
-                let to = e.at(transformed, tiles.position() * &input_tile);
-                let entry = e.at(row_table, tiles.position() * 8);
-                e.b.store(Access::at(entry, 0), to);
-                e.repeat(span, |e, column| {
-                    let at = |row: usize| [&place[1] * side + row, &place[2] * side + &column];
-                    let from = (0..span).map(|row| pixel_or(e, stencil, &place[0], at(row), zeros));
-                    let (from, to) = (
-                        Vec::from_iter(from),
-                        spaced(e, halfway, &column * &pixel, &pixel * span, span),
-                    );
-                    transform(e, matrices.input, &from, &to, channels);
-                });
-                transform_rows(e, matrices.input, span, (halfway, to), channels);
-            });
+        let list_tile = |e: &mut KernelEmitter, start: Var| {
+            let entry = e.at(row_table, tiles.position() * 8);
+            e.b.store(Access::at(entry, 0), start);
         };
         let multiply_positions = |e: &mut KernelEmitter, panels: Var| {
             e.repeat(span * span, |e, position| {
@@ -182,17 +170,8 @@ impl Kind for Winograd {
             results
         };
 
-        e.tasks(&[block.clone(), group.clone()], |e, starts| {
-            let outliers = |e: &mut KernelEmitter, relation: CompareOp| {
-                let found = e.b.load(Type::I32, Access::at(is_direct, 0));
-                e.b.compare_to(relation, found, 0)
-            };
-            e.when(starts, |e| {
-                find_outliers(e, stencil, side, (&tiles, &place), is_direct);
-                let none = outliers(e, CompareOp::Eq);
-                e.when(none, transform_input);
-            });
-            let direct = outliers(e, CompareOp::Ne);
+        let convolve = |e: &mut KernelEmitter, outliers: Var| {
+            let direct = e.b.compare_to(CompareOp::Ne, outliers, 0);
             let panels = e.at(e.start(stencil.weights), &panel_bytes * (columns / width) * &group);
             e.branch(direct, |e, direct| match direct {
                 true => multiply_taps(e, panels),
@@ -216,7 +195,109 @@ impl Kind for Winograd {
                     &[side.into(), columns.into()],
                 );
             });
+        };
+
+        if let Some(shared) = e.shared() {
+            return e.tasks(&[group.clone(), block.clone()], |e, _| {
+                let none = e.b.constant(Type::I32, 0);
+                let outliers = e.fold(&tiles, 1, none, |e, others| {
+                    let start = e.at(shared, &input_tile * &number);
+                    list_tile(e, start);
+                    let flag = Access::at(e.at(start, &input_tile - SKEW), 0);
+                    let own = e.b.load(Type::I32, flag);
+                    e.b.or(others, own)
+                });
+                convolve(e, outliers);
+            });
+        }
+        e.tasks(std::slice::from_ref(&block), |e, _| {
+            find_outliers(e, stencil, side, (&tiles, &place), is_direct);
+            let outliers = e.b.load(Type::I32, Access::at(is_direct, 0));
+            let none = e.b.compare_to(CompareOp::Eq, outliers, 0);
+            e.when(none, |e| {
+                e.each(&tiles, |e| {
+                    let start = e.at(transformed, tiles.position() * &input_tile);
+                    list_tile(e, start);
+                    self.transform_input(e, &place, start, (halfway, zeros));
+                });
+            });
+            e.each(&Range::whole(&group), |e| convolve(e, outliers));
         })
+    }
+
+    /// Transforms each tile, and puts whether it has an outlier in the gap after it.
+    fn prologue(&self, target: &Target) -> Option<Prologue<'_>> {
+        let (grid, tile_bytes) = (self.grid(), self.tile_bytes());
+        let bytes = Dim::product(&grid) * &tile_bytes;
+        let lower = Box::new(move |e: &mut KernelEmitter| {
+            let (number, pixel) = (e.fresh(Dim::product(&grid)), &self.stencil.input_shape[2] * 4);
+            let (halfway, zeros) = (e.reserve(&tile_bytes), e.reserve(&pixel));
+            e.clear(zeros, pixel);
+            let (place, own) = (
+                unflatten(&Dim::from(&number), &grid),
+                Range::whole(&number).after(Dim::from(&number)).first(Dim::ONE),
+            );
+            e.tasks(std::slice::from_ref(&number), |e, _| {
+                let start = e.at(e.start(Storage::Shared), &tile_bytes * &number);
+                let flag = e.at(start, &tile_bytes - SKEW);
+                find_outliers(e, &self.stencil, self.side, (&own, &place), flag);
+                self.transform_input(e, &place, start, (halfway, zeros));
+            })
+        });
+        self.tasks(target).1.then(|| Prologue { bytes, lower })
+    }
+}
+
+impl Winograd {
+    /// The images, and the rows and columns of tiles of each.
+    fn grid(&self) -> [Dim; 3] {
+        let [image, y, x, _] = self.stencil.axes();
+        [image.extent.clone(), y.extent.ceil_div(self.side), x.extent.ceil_div(self.side)]
+    }
+
+    /// From one transformed tile of the input to the next.
+    fn tile_bytes(&self) -> Dim {
+        &self.stencil.input_shape[2] * (4 * (self.side + 2).pow(2)) + SKEW
+    }
+
+    /// The output channels of a group, and whether a task is one group of a block. It is all groups
+    /// where there are blocks enough for the threads, since the transformed tiles then stay in cache.
+    fn tasks(&self, target: &Target) -> (usize, bool) {
+        let ([images, rows, columns], threads) = (self.grid(), target.threads);
+        let tiles = (fewest(&images) * estimate(&rows) * estimate(&columns)) as usize;
+        let (blocks, outputs) =
+            (tiles.div_ceil(BLOCK_TILES), estimate(&self.stencil.axes()[3].extent) as usize);
+        let [usual, narrower, narrowest] =
+            [64, 32, 16].map(|it: usize| it.next_multiple_of(self.tile.width));
+        if threads == 1 || blocks >= 3 * threads {
+            return (usual, false);
+        }
+        let is_even = |&columns: &usize| {
+            let tasks = blocks * outputs.div_ceil(columns);
+            tasks >= 2 * threads && 8 * tasks >= 7 * tasks.next_multiple_of(threads)
+        };
+        ([usual, narrower].into_iter().find(is_even).unwrap_or(narrowest), true)
+    }
+
+    /// Writes the tile at `place` to `to`, transformed: first down each column, then along each row.
+    fn transform_input(
+        &self,
+        e: &mut KernelEmitter,
+        place: &[Dim],
+        to: Var,
+        (halfway, zeros): (Var, Var),
+    ) {
+        let (side, span, channels) = (self.side, self.side + 2, &self.stencil.input_shape[2]);
+        let (matrix, pixel) = (Transforms::for_tile(side).input, channels * 4);
+        e.repeat(span, |e, column| {
+            let at = |row: usize| [&place[1] * side + row, &place[2] * side + &column];
+            let from: Vec<Var> = (0..span)
+                .map(|row| pixel_or(e, &self.stencil, &place[0], at(row), zeros))
+                .collect();
+            let to = spaced(e, halfway, &column * &pixel, &pixel * span, span);
+            transform(e, matrix, &from, &to, channels);
+        });
+        transform_rows(e, matrix, span, (halfway, to), channels);
     }
 }
 

@@ -6,12 +6,11 @@
 //!
 //! Both steps are routines, which a module compiles once for all of its convolutions.
 
-use tensorkiln_ir::graph::Reduction;
-use tensorkiln_ir::kernel::{Access, BinaryOp, CompareOp, Lane, Type, Var};
-use tensorkiln_ir::{DType, Dim};
+use tensorkiln_ir::Dim;
+use tensorkiln_ir::kernel::{Access, CompareOp, Lane, Type, Var};
 
 use super::transforms::Transforms;
-use crate::emit::{Accumulator, ControlFlow, Emitter, KernelEmitter, Range, Routine, arguments};
+use crate::emit::{ControlFlow, Emitter, KernelEmitter, Range, Routine, arguments};
 use crate::kernels::convolution::Stencil;
 
 /// A tile's largest value may be 32 times that of a window. This is the distance of their bits.
@@ -111,31 +110,12 @@ fn largest_bits(e: &mut Emitter, image: &OutlierArguments, corner: [Var; 2], sid
             (first, e.b.sub(end, first))
         });
     // A row's pixels are neighbours in memory.
-    let (length, lanes) = (e.b.mul(columns, image.channels), e.target.lanes);
-    let (row, position) = (e.fresh_below(rows), e.fresh_below(length));
-    let zero = Accumulator {
-        reduction: Reduction::Max,
-        dtype: DType::I32,
-        value: e.b.constant(Type::I32, 0),
-    };
-    let zeros = e.b.splat(zero.value, lanes);
-    let largest = e.fold(&Range::whole(&row), 1, zeros, |e, before| {
-        let row = e.at(top, &row);
-        let pixel = e.b.mul(row, image.width);
-        let pixel = e.b.add(pixel, left);
-        let first = e.b.mul(pixel, image.channels);
-        let first = e.b.step(image.start, first, 4);
-        let own =
-            e.vectors(&Range::whole(&position), 2 * lanes, Some(zero), |e, vector, so_far| {
-                let from = vector.of(e, first);
-                let bits = e.b.load(Lane::I32.by(vector.width), from);
-                let magnitude = e.b.immediate(BinaryOp::And, bits, i32::MAX.into());
-                Some(e.accumulate(so_far?, magnitude))
-            });
-        let own = own.map_or(before, |own| e.reduce_lanes(own, lanes));
-        e.b.max(before, own)
-    });
-    e.reduce_words(Reduction::Max, largest)
+    let (length, pixel) = (e.b.mul(columns, image.channels), e.b.times(image.channels, 4));
+    let (stride, above) = (e.b.mul(image.width, pixel), e.b.mul(top, image.width));
+    let first = e.b.add(above, left);
+    let first = e.b.mul(first, pixel);
+    let start = e.b.add(image.start, first);
+    e.largest_bits(start, (rows, stride), length)
 }
 
 arguments! {

@@ -1,15 +1,14 @@
 //! How many kernels a graph becomes, and how many functions those need.
 
-use tensorkiln_driver::{Options, lower};
+use tensorkiln_driver::lower;
 use tensorkiln_ir::{DType, Program, Result, Value};
 use tensorkiln_ops::Sliding;
 
-use super::{Case, build};
+use super::{Case, build, on};
 
 /// The program with known sizes, having checked that symbolic ones make as many kernels.
 fn program(body: impl Fn(&mut Case) -> Result<Vec<Value>>) -> Program {
-    let [fixed, symbolic] =
-        [false, true].map(|open| lower(&build(open, &body).0, &Options::default()).unwrap());
+    let [fixed, symbolic] = [false, true].map(|open| lower(&build(open, &body).0, &on(1)).unwrap());
     assert_eq!(fixed.calls().len(), symbolic.calls().len(), "{symbolic}");
     fixed
 }

@@ -5,7 +5,7 @@ use tensorkiln_driver::{Options, lower};
 use tensorkiln_ir::{Array, DType, Dim, Op, Result, Value};
 use tensorkiln_ops::Sliding;
 
-use super::{Case, build, check};
+use super::{Case, build, check, on};
 
 const CHANNELS: usize = 12;
 
@@ -76,5 +76,5 @@ fn attention_with_a_bias_whose_heads_are_last_is_one_kernel() {
         Ok(vec![c.b.matmul(weights, values)?])
     };
     check(body);
-    assert_eq!(lower(&build(false, &body).0, &Options::default()).unwrap().calls().len(), 1);
+    assert_eq!(lower(&build(false, &body).0, &on(1)).unwrap().calls().len(), 1);
 }

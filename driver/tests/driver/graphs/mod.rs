@@ -5,10 +5,13 @@ mod exact;
 mod fusion;
 mod layouts;
 mod loops;
+mod masked;
 mod math;
 mod ordered;
 mod outliers;
 mod products;
+mod shapes;
+mod splitting;
 
 use tensorkiln_driver::runtime::{Settings, host_supports};
 use tensorkiln_driver::{Backend, Options, compile, load};
@@ -17,6 +20,10 @@ use tensorkiln_ir::{
     Array, Cpu, DType, Dim, Graph, Isa, Result, Scalar, Target, TensorType, Value,
 };
 use tensorkiln_ops::Builder;
+
+pub fn on(threads: usize) -> Options {
+    Options { settings: Settings { threads, ..Settings::default() }, ..Options::default() }
+}
 
 /// Each distinct way in which this machine can run a graph.
 pub fn configurations() -> Vec<Options> {
