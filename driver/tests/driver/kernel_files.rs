@@ -218,6 +218,12 @@ fn check(name: &str) {
             {
                 continue;
             }
+            // Its conversion to `f16`, which the interpreter runs too, rounds ties away from 0.
+            let has_ties =
+                [" 1065353216/", " 947773440/"].iter().any(|it| case.label.starts_with(it));
+            if is_emulated && name == "narrow_f16" && has_ties {
+                continue;
+            }
             failures.extend(
                 difference(case, wanted, got)
                     .map(|how| format!("{backend:?} {isa}{}: {how}", case.label)),
