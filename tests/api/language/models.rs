@@ -84,7 +84,11 @@ fn quantized_models_agree_with_the_interpreter() {
         let width = encoding.block_len();
         let sizes = json!({ "num_hidden_layers": 1, "hidden_size": width, "intermediate_size": width,
             "head_dim": width / 4 });
-        let (folder, tiny) = (tempdir().unwrap(), Tiny::new(architecture, sizes));
+        let (folder, mut tiny) = (tempdir().unwrap(), Tiny::new(architecture, sizes));
+        // Weights of few bits, times embeddings of few bits, would fall exactly between two steps.
+        let (norm, weights) = ("blk.0.attn_norm.weight", (0..width).map(|at| (at as f64).sin()));
+        tiny.tensors.retain(|tensor| tensor.gguf_name != norm);
+        tiny.gguf_vectors.push((norm, weights.map(|it| 1.0 + it / 4.0).collect()));
         // A last bit can move an activation to the next of its 255 steps.
         check(&tiny.write_gguf(&folder.path().join("a.gguf"), Storage::Blocks(encoding)), 1e-2);
     }
