@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tensorkiln_ir::graph::{Binary, Extension, Reduction, Resolve, apply};
 use tensorkiln_ir::kernel::Dot;
-use tensorkiln_ir::{Array, DType, Dim, Graph, Index, Op, Result, TensorType, Value};
+use tensorkiln_ir::{Array, DType, Dim, Graph, Index, Node, Op, Result, TensorType, Value};
 
 use super::Product;
 use super::tile::{Factors, SMALL_WEIGHT, Tile};
@@ -21,7 +21,9 @@ const ROWS_TO_REPAY_PACKING: usize = 6;
 
 /// One row times up to so many weights takes less time than calling a tile adds. It is left to the
 /// loops around it, so that a tiny network becomes one kernel.
-const FUSED_WEIGHTS: usize = 1 << 12;
+const FUSED_WEIGHTS: usize = 1 << 11;
+/// Each sum is one chain of additions there, so a deeper product is quicker in the tile, which splits it.
+const FUSED_DEPTH: usize = 32;
 
 /// Whether a product with this many columns fills enough of a panel. Otherwise it is a reduction.
 pub fn is_tiled(columns: &Dim) -> bool {
@@ -69,7 +71,15 @@ pub fn pack(
 ) -> Result<Option<Value>> {
     let is_tiny = new.graph.dtype(b) == DType::F32
         && ty.count() == ty.shape[ty.rank() - 1]
-        && new.graph[b].ty.has_at_most(FUSED_WEIGHTS);
+        && new.graph[b].ty.has_at_most(FUSED_WEIGHTS)
+        && new.graph.shape(a).last().is_some_and(|depth| depth.is_at_most(FUSED_DEPTH));
+    // Loops would read transposed weights in place, and add across the lanes for each result.
+    let Node { op, operands, ty: of_b, .. } = &new.graph[b];
+    let folds = is_tiny && matches!(op, Op::Permute(_)) && ty.shape.last().is_some_and(is_tiled);
+    let b = match folds.then(|| new.graph.fold(op, operands, of_b, FUSED_WEIGHTS)).flatten() {
+        Some(by_rows) => new.emit(Op::Constant(by_rows), &[])?,
+        None => b,
+    };
     // A product of constants is left to its recipe.
     let tiled = ty.shape.last().is_some_and(is_tiled)
         && !is_tiny

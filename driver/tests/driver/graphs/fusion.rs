@@ -4,7 +4,7 @@ use tensorkiln_driver::lower;
 use tensorkiln_ir::{DType, Program, Result, Value};
 use tensorkiln_ops::Sliding;
 
-use super::{Case, build, on};
+use super::{Case, build, check, on};
 
 /// The program with known sizes, having checked that symbolic ones make as many kernels.
 fn program(body: impl Fn(&mut Case) -> Result<Vec<Value>>) -> Program {
@@ -82,6 +82,18 @@ fn equal_layers_share_a_function_and_differ_in_their_records() {
     assert!(calls.windows(2).all(|pair| pair[0].func_name == pair[1].func_name), "{program}");
     assert!(calls.is_sorted_by(|a, b| a.param_start_offset < b.param_start_offset));
     assert_eq!(program.temporary_bytes, 2 * 20 * 96 * 4);
+}
+
+#[test]
+fn a_tiny_network_is_one_kernel() {
+    let body = |c: &mut Case| {
+        let (x, first) = (c.floats(&[1, 20])?, c.weights(DType::F32, &[24, 20])?);
+        let first = c.b.transpose(first, 0, 1)?;
+        let hidden = c.b.matmul(x, first)?;
+        Ok(vec![dense(c, hidden, 24)?])
+    };
+    assert_eq!(lower(&build(false, &body).0, &on(1)).unwrap().calls().len(), 1);
+    check(body);
 }
 
 #[test]
