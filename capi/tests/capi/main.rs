@@ -98,7 +98,8 @@ fn the_whole_interface_works_from_c() {
     }
     let header = fs::read_to_string(folder.path().join("include/tensorkiln.h")).unwrap();
     let exported = shell(folder.path(), "nm -D --defined-only -j lib/libtensorkiln_c.so");
-    let test = [include_str!("interface.c"), include_str!("language.c")].concat();
+    let test = [include_str!("expect.h"), include_str!("interface.c"), include_str!("language.c")]
+        .concat();
     for name in exported.lines().filter(|name| name.starts_with("tk_")) {
         assert!(
             header.contains(&format!("{name}(")) && test.contains(&format!("{name}(")),
