@@ -34,26 +34,9 @@ macro_rules! pass {
     }};
 }
 
-/// Compiles `graph` to code for `target` and weights in `layout`.
+/// Compiles `graph` to a program for each of `targets`, with weights in `layout`. The programs
+/// differ only in their code and its scratch, so they can share one copy of params and weights.
 pub fn compile(
-    graph: &Graph,
-    layout: &Layout,
-    target: &Target,
-    options: &Options,
-    hooks: Hooks,
-) -> Result<Program> {
-    let graph = pass!(hooks, "optimize", optimize(graph, layout, options.strict, hooks)?);
-    let fused = pass!(hooks, "fuse", fuse::fuse(&graph, layout, true)?);
-    // Before lowering, since equal kernels are found by their records.
-    let bound = pass!(hooks, "bind", bind::bind(fused)?);
-    let lowered = pass!(hooks, "lower", lower::lower(&bound, target, options, hooks.share)?);
-    let program = pass!(hooks, "schedule", schedule::schedule(bound, lowered, options));
-    Ok(pass!(hooks, "entry", entry::add_entry(program, *target, options), .module))
-}
-
-/// As [`compile`], for each of `targets`. The programs differ only in their code and in the scratch
-/// that it needs, so they can share one copy of params and weights.
-pub fn compile_for_each(
     graph: &Graph,
     layout: &Layout,
     targets: &[Target],
@@ -61,11 +44,12 @@ pub fn compile_for_each(
     hooks: Hooks,
 ) -> Result<Vec<Program>> {
     let graph = pass!(hooks, "optimize", optimize(graph, layout, options.strict, hooks)?);
-    let bound =
-        pass!(hooks, "bind", bind::bind(pass!(hooks, "fuse", fuse::fuse(&graph, layout, true)?))?);
+    let fused = pass!(hooks, "fuse", fuse::fuse(&graph, layout, true)?);
+    // Before lowering, since equal kernels are found by their records.
+    let bound = pass!(hooks, "bind", bind::bind(fused)?);
     let program = |target: &Target| {
         let lowered = pass!(hooks, "lower", lower::lower(&bound, target, options, hooks.share)?);
-        let program = pass!(hooks, "schedule", schedule::schedule(bound.clone(), lowered, options));
+        let program = pass!(hooks, "schedule", schedule::schedule(&bound, lowered, options));
         Ok(pass!(hooks, "entry", entry::add_entry(program, *target, options), .module))
     };
     targets.iter().map(program).collect()
@@ -95,5 +79,5 @@ pub fn compile_recipe(graph: &Graph, target: &Target) -> Result<Program> {
         (optimize::isolate(&*optimize::split_long_nodes(graph)?)?, Options::default());
     let bound = bind::bind(fuse::fuse(&graph, &Layout::for_isa(target.cpu.isa), false)?)?;
     let lowered = lower::lower(&bound, target, &options, Hooks::default().share)?;
-    Ok(entry::add_entry(schedule::schedule(bound, lowered, &options), *target, &options))
+    Ok(entry::add_entry(schedule::schedule(&bound, lowered, &options), *target, &options))
 }

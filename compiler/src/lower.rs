@@ -36,6 +36,13 @@ impl std::fmt::Display for Lowered {
     }
 }
 
+/// A kernel's function or its prologue's, with what a call must know and the routines that it calls.
+struct LoweredFunction {
+    function: Function,
+    info: KernelInfo,
+    routines: Vec<RoutineUse>,
+}
+
 /// The functions of `bound`, which are lowered through `share`.
 pub fn lower(bound: &Bound, target: &Target, options: &Options, share: Share) -> Result<Lowered> {
     let results: Vec<_> = bound.blueprints.keys().map(|_| OnceLock::new()).collect();
@@ -46,53 +53,56 @@ pub fn lower(bound: &Bound, target: &Target, options: &Options, share: Share) ->
     });
     let (mut module, mut kernels) = (Module::default(), PrimaryMap::new());
     let mut routines: Vec<RoutineUse> = Vec::new();
-    for result in results.into_iter().filter_map(OnceLock::into_inner) {
-        let (functions, info, uses) = result?;
-        module.functions.extend(functions);
-        kernels.push(info);
-        for new in uses {
+    let mut add = |lowered: LoweredFunction| {
+        module.functions.push(lowered.function);
+        for new in lowered.routines {
             match routines.iter_mut().find(|known| known.name == new.name) {
                 Some(known) => known.variants |= new.variants,
                 None => routines.push(new),
             }
         }
+        lowered.info
+    };
+    for result in results.into_iter().filter_map(OnceLock::into_inner) {
+        let (own, prologue) = result?;
+        let mut info = add(own);
+        if let Some((prologue, bytes)) = prologue {
+            let mut first = add(prologue);
+            info.scratch_bytes = info.scratch_bytes.maximum(&first.scratch_bytes);
+            first.scratch_bytes = info.scratch_bytes.clone();
+            info.prologue = Some((Box::new(first), bytes));
+        }
+        kernels.push(info);
     }
     module.functions.extend(routines.iter().map(|it| (it.generate)(*target, it.variants)));
     Ok(Lowered { module, kernels })
 }
 
+/// The kernel's own function, and any prologue with the bytes that it fills.
 fn kernel(
     blueprint: &Blueprint,
     number: usize,
     target: &Target,
     options: &Options,
-) -> Result<Functions> {
+) -> Result<(LoweredFunction, Option<(LoweredFunction, Dim)>)> {
     let (kind, name) = (&blueprint.kind, format!("{}_{number}", blueprint.kind.name()));
-    let (prologue, own) = (kind.prologue(target), Box::new(|e: &mut _| kind.lower(e)));
-    let (mut functions, mut info, mut routines) =
-        function(blueprint, &name, (target, options), prologue.is_some(), own)?;
-    if let Some(Prologue { bytes, lower }) = prologue {
-        let (first, mut its, more) =
-            function(blueprint, &format!("{name}_prologue"), (target, options), true, lower)?;
-        info.scratch_bytes = info.scratch_bytes.maximum(&its.scratch_bytes);
-        its.scratch_bytes = info.scratch_bytes.clone();
-        info.prologue = Some((Box::new(its), bytes));
-        functions.extend(first);
-        routines.extend(more);
-    }
-    Ok((functions, info, routines))
+    let prologue = kind.prologue(target);
+    let shares = prologue.is_some();
+    let emit = |name: &str, lower| function(blueprint, name, target, options, shares, lower);
+    let own = emit(&name, Box::new(|e: &mut _| kind.lower(e)))?;
+    let Some(Prologue { bytes, lower }) = prologue else { return Ok((own, None)) };
+    Ok((own, Some((emit(&format!("{name}_prologue"), lower)?, bytes))))
 }
-
-type Functions = (Vec<Function>, KernelInfo, Vec<RoutineUse>);
 
 /// If it `shares`, [`Storage::Shared`] is the last of its buffers.
 fn function(
     blueprint: &Blueprint,
     name: &str,
-    (target, options): (&Target, &Options),
+    target: &Target,
+    options: &Options,
     shares: bool,
     lower: Lowering,
-) -> Result<Functions> {
+) -> Result<LoweredFunction> {
     let (Blueprint { kind, tensors }, sizes) = (blueprint, blueprint.kind.parts().symbols());
     let (b, [args, record, scratch, begin, end]) = Builder::new(name, [Type::I64; 5]);
     let buffers = tensors.values().filter(|it| matches!(it.0, Binding::Argument(_))).count()
@@ -145,5 +155,5 @@ fn function(
         cycles,
         prologue: None,
     };
-    Ok((vec![e.b.finish(Some(success))], info, e.routines))
+    Ok(LoweredFunction { function: e.b.finish(Some(success)), info, routines: e.routines })
 }

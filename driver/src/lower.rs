@@ -44,10 +44,7 @@ pub(crate) fn lower_observed(
     options: &tensorkiln_compiler::Options,
     observe: &dyn Fn(&str, &dyn Display),
 ) -> Result<Program> {
-    let layout = Layout::for_isa(target.cpu.isa);
-    verified(on_pool(threads, graph, |share| {
-        tensorkiln_compiler::compile(graph, &layout, target, options, Hooks { share, observe })
-    })?)
+    Ok(lower_for_each(threads, graph, &[*target], options, observe)?.remove(0))
 }
 
 /// A program for each of `targets`, all over the same weights.
@@ -56,31 +53,18 @@ pub(crate) fn lower_for_each(
     graph: &Graph,
     targets: &[Target],
     options: &tensorkiln_compiler::Options,
+    observe: &dyn Fn(&str, &dyn Display),
 ) -> Result<Vec<Program>> {
-    let layout = Layout::for_all(&Vec::from_iter(targets.iter().map(|target| target.cpu.isa)));
-    let programs = on_pool(threads, graph, |share| {
-        tensorkiln_compiler::compile_for_each(
-            graph,
-            &layout,
-            targets,
-            options,
-            Hooks { share, ..Hooks::default() },
-        )
-    });
-    programs?.into_iter().map(verified).collect()
-}
-
-fn on_pool<T>(
-    threads: usize,
-    graph: &Graph,
-    compile: impl FnOnce(Share) -> Result<T>,
-) -> Result<T> {
     let _span = tracing::info_span!("graph_to_program", nodes = graph.nodes().len()).entered();
     require_memory(graph.nodes().len() * BYTES_PER_NODE)?;
-    compile(&|count, work| {
+    let layout = Layout::for_all(&Vec::from_iter(targets.iter().map(|target| target.cpu.isa)));
+    let share: Share = &|count, work| {
         let threads = if count < PARALLEL_KERNELS { 1 } else { threads };
         runtime::pool::map(threads, (0..count).collect(), work);
-    })
+    };
+    let hooks = Hooks { share, observe };
+    let programs = tensorkiln_compiler::compile(graph, &layout, targets, options, hooks)?;
+    programs.into_iter().map(verified).collect()
 }
 
 /// Only builds with debug assertions pay for the verifier.

@@ -36,7 +36,6 @@ pub enum Binding {
 }
 
 /// All that decides a kernel's code. Kernels with equal ones share a function.
-#[derive(Clone)]
 pub struct Blueprint {
     pub kind: Arc<dyn Kind>,
     pub tensors: Bindings,
@@ -45,7 +44,6 @@ pub struct Blueprint {
 type Bindings = PrimaryMap<TensorId, (Binding, DType)>;
 
 /// One use of a blueprint.
-#[derive(Clone)]
 pub struct BoundKernel {
     pub root: Value,
     /// `None` if all of its outputs are empty, so that nothing need run.
@@ -58,7 +56,6 @@ pub struct BoundKernel {
     pub origins: Vec<Origin>,
 }
 
-#[derive(Clone)]
 pub struct Bound<'g> {
     pub region: Region<'g, BoundKernel>,
     pub blueprints: PrimaryMap<BlueprintId, Blueprint>,

@@ -6,7 +6,6 @@ use std::fmt::{self, Display, Formatter};
 use tensorkiln_ir::{Graph, Value};
 
 /// One graph, outermost or nested, with the kernels that compute it.
-#[derive(Clone)]
 pub struct Region<'g, Kernel> {
     pub graph: &'g Graph,
     /// In the order in which they run.

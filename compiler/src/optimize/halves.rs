@@ -10,14 +10,11 @@ use rustc_hash::FxHashMap;
 use tensorkiln_ir::graph::{Binary, Conv, Reduction, Unary};
 use tensorkiln_ir::{DType, Graph, Node, Op, Result, Value};
 
-use crate::rewrite::{has_node, rewrite};
+use crate::rewrite::{if_any_node, rewrite};
 
 /// `graph` with its 16-bit arithmetic in `f32`.
 pub fn widen_halves(graph: &Graph, strict: bool) -> Result<Cow<'_, Graph>> {
-    match has_node(graph, &|_, node| node.ty.dtype.is_half()) {
-        true => widen(graph, strict).map(Cow::Owned),
-        false => Ok(Cow::Borrowed(graph)),
-    }
+    if_any_node(graph, |_, node| node.ty.dtype.is_half(), |graph| widen(graph, strict))
 }
 
 /// Whether each element of the result is a copy of one of an operand.

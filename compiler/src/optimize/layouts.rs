@@ -8,7 +8,7 @@ use tensorkiln_ir::{Graph, Op, Result};
 use crate::kernels::convolution::Convolution;
 use crate::kernels::{convolve, product};
 use crate::layout::Layout;
-use crate::rewrite::{has_node, rewrite};
+use crate::rewrite::{if_any_node, rewrite};
 
 /// `graph` without convolutions. With `strict`, Winograd's method is not used.
 pub fn choose_layouts<'a>(
@@ -16,10 +16,11 @@ pub fn choose_layouts<'a>(
     layout: &Layout,
     strict: bool,
 ) -> Result<Cow<'a, Graph>> {
-    match has_node(graph, &|_, node| matches!(node.op, Op::Conv(_) | Op::Permute(_))) {
-        true => lay_out(graph, layout, strict).map(Cow::Owned),
-        false => Ok(Cow::Borrowed(graph)),
-    }
+    if_any_node(
+        graph,
+        |_, node| matches!(node.op, Op::Conv(_) | Op::Permute(_)),
+        |graph| lay_out(graph, layout, strict),
+    )
 }
 
 fn lay_out(graph: &Graph, layout: &Layout, strict: bool) -> Result<Graph> {
@@ -46,10 +47,7 @@ fn lay_out(graph: &Graph, layout: &Layout, strict: bool) -> Result<Graph> {
 
 /// `graph` with the weights of its products in panels.
 pub fn pack_weights<'a>(graph: &'a Graph, layout: &Layout) -> Result<Cow<'a, Graph>> {
-    match has_node(graph, &|_, node| matches!(node.op, Op::MatMul { .. })) {
-        true => pack(graph, layout).map(Cow::Owned),
-        false => Ok(Cow::Borrowed(graph)),
-    }
+    if_any_node(graph, |_, node| matches!(node.op, Op::MatMul { .. }), |graph| pack(graph, layout))
 }
 
 fn pack(graph: &Graph, layout: &Layout) -> Result<Graph> {

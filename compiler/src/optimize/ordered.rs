@@ -6,15 +6,12 @@ use tensorkiln_ir::{Graph, Op, Result, Value};
 
 use crate::kernels::loops::scan::scan_in_place;
 use crate::kernels::sort::sort_partly;
-use crate::rewrite::{Rewriter, has_node, rewrite};
+use crate::rewrite::{Rewriter, if_any_node, rewrite};
 
 /// `graph` with no sort past the positions that are read, and no transposition for a scan's sake.
 pub fn prepare_ordered(graph: &Graph) -> Result<Cow<'_, Graph>> {
     let is_ordered = |op: &Op| matches!(op, Op::ArgSort { .. } | Op::Scan(_) | Op::Scatter(_));
-    match has_node(graph, &|_, node| is_ordered(&node.op)) {
-        true => prepare(graph).map(Cow::Owned),
-        false => Ok(Cow::Borrowed(graph)),
-    }
+    if_any_node(graph, |_, node| is_ordered(&node.op), prepare)
 }
 
 fn prepare(graph: &Graph) -> Result<Graph> {

@@ -9,7 +9,7 @@ use std::borrow::Cow;
 use tensorkiln_ir::graph::{Binary, Conv, Reduction};
 use tensorkiln_ir::{DType, Dim, Graph, Node, Op, Result, Scalar, Value};
 
-use crate::rewrite::{Rewriter, has_node, rewrite};
+use crate::rewrite::{Rewriter, if_any_node, rewrite};
 
 /// The most terms whose sum of products of 8-bit differences is sure to fit an `i32`.
 const SAFE_DEPTH: i64 = i32::MAX as i64 / (255 * 255);
@@ -30,11 +30,8 @@ pub fn multiply_in_integers(graph: &Graph, strict: bool) -> Result<Cow<'_, Graph
             && node.operands.iter().any(|&operand| graph.dtype(operand).size() > 1)
             && node.operands.iter().all(|&operand| recognize(graph, operand).is_some())
     };
-    if !has_node(graph, &takes) {
-        return Ok(Cow::Borrowed(graph));
-    }
     let of_body = |body: &Graph| multiply_in_integers(body, strict).map(Cow::into_owned);
-    let rewritten = rewrite(graph, &of_body, &mut |new, old, _| {
+    let mut rule = |new: &mut Rewriter, old: Value, _: &[Value]| {
         let node = &graph[old];
         let operand = |at: usize| recognize(graph, node.operands[at]);
         match takes(graph, node).then(|| operand(0).zip(operand(1))).flatten() {
@@ -44,8 +41,8 @@ pub fn multiply_in_integers(graph: &Graph, strict: bool) -> Result<Cow<'_, Graph
             }
             None => Ok(None),
         }
-    });
-    rewritten.map(Cow::Owned)
+    };
+    if_any_node(graph, takes, |graph| rewrite(graph, &of_body, &mut rule))
 }
 
 /// What `value` is a view of, and those views from the outermost in.

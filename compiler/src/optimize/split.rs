@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{Dim, Graph, Node, Op, Result, Value};
 
-use crate::rewrite::{Rewriter, has_node, rewrite};
+use crate::rewrite::{Rewriter, if_any_node, rewrite};
 
 /// The most operands of a concatenation. A longer one becomes a tree.
 const CONCAT_OPERANDS: usize = 24;
@@ -21,10 +21,7 @@ const ENOUGH_ROWS: usize = 8;
 
 /// `graph` with its long concatenations and reductions as trees.
 pub fn split_long_nodes(graph: &Graph) -> Result<Cow<'_, Graph>> {
-    match has_node(graph, &may_be_long) {
-        true => split(graph).map(Cow::Owned),
-        false => Ok(Cow::Borrowed(graph)),
-    }
+    if_any_node(graph, may_be_long, split)
 }
 
 fn may_be_long(graph: &Graph, node: &Node) -> bool {

@@ -9,6 +9,7 @@ mod private;
 mod sink;
 mod sink_reshape;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -72,10 +73,18 @@ pub fn rewrite(
     Ok(rewriter.graph)
 }
 
-/// Whether `test` holds of any node of `graph` or of its bodies. A pass that finds none has no work.
-pub fn has_node(graph: &Graph, test: &dyn Fn(&Graph, &Node) -> bool) -> bool {
-    let mut nodes = graph.nodes().iter();
-    nodes.any(|node| test(graph, node) || node.op.bodies().iter().any(|body| has_node(body, test)))
+/// `pass` of `graph`, or `graph` itself if `has_work` holds of no node of it or of its bodies.
+pub fn if_any_node<'g>(
+    graph: &'g Graph,
+    has_work: impl Fn(&Graph, &Node) -> bool,
+    pass: impl FnOnce(&Graph) -> Result<Graph>,
+) -> Result<Cow<'g, Graph>> {
+    fn any(graph: &Graph, test: &dyn Fn(&Graph, &Node) -> bool) -> bool {
+        let holds =
+            |node: &Node| test(graph, node) || node.op.bodies().iter().any(|it| any(it, test));
+        graph.nodes().iter().any(holds)
+    }
+    if any(graph, &has_work) { pass(graph).map(Cow::Owned) } else { Ok(Cow::Borrowed(graph)) }
 }
 
 /// `op` with `pass` applied to its bodies.

@@ -21,7 +21,7 @@ use crate::options::Options;
 /// A program under construction.
 struct Scheduler<'a> {
     options: &'a Options,
-    blueprints: PrimaryMap<BlueprintId, Blueprint>,
+    blueprints: &'a PrimaryMap<BlueprintId, Blueprint>,
     kernels: PrimaryMap<BlueprintId, KernelInfo>,
     program: Program,
     /// The late sizes that have a value by now.
@@ -33,7 +33,7 @@ fn is_late(ty: &TensorType) -> bool {
 }
 
 /// The program that calls the `lowered` kernels, as yet without an entry function.
-pub fn schedule(bound: Bound, lowered: Lowered, options: &Options) -> Program {
+pub fn schedule(bound: &Bound, lowered: Lowered, options: &Options) -> Program {
     let (Bound { region, blueprints, params, blobs }, Lowered { module, kernels }) =
         (bound, lowered);
     let graph = region.graph;
@@ -43,6 +43,7 @@ pub fn schedule(bound: Bound, lowered: Lowered, options: &Options) -> Program {
     let (inputs, outputs) = (typed(&graph.inputs), typed(&graph.outputs));
     let signature =
         Signature { inputs, outputs, sizes: graph.input_sizes(), states: graph.states.clone() };
+    let (params, blobs) = (params.clone(), blobs.clone());
     let program =
         Program { signature: signature.clone(), module, params, blobs, ..Program::default() };
     let mut scheduler =
@@ -61,7 +62,7 @@ pub fn schedule(bound: Bound, lowered: Lowered, options: &Options) -> Program {
     let outputs: Vec<Buffer> =
         signature.outputs.iter().enumerate().map(|(k, (_, ty))| buffer(ty, place(k, ty))).collect();
 
-    let mut body = RegionScheduler::new(&mut scheduler, &region, &inputs);
+    let mut body = RegionScheduler::new(&mut scheduler, region, &inputs);
     body.aim_at(&outputs);
     let results = body.run();
     let state_inputs: Vec<Buffer> = graph.states.iter().map(|state| inputs[state.input]).collect();

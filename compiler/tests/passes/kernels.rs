@@ -19,7 +19,7 @@ pub fn after(name: &str, graph: &Graph) -> String {
     };
     let (target, hooks) =
         (Target::full(Cpu::typical(Isa::Avx2)), Hooks { observe: &observe, ..Hooks::default() });
-    compile(graph, &AVX2, &target, &Options::default(), hooks).unwrap();
+    compile(graph, &AVX2, &[target], &Options::default(), hooks).unwrap();
     text.take()
 }
 

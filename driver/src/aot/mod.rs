@@ -62,7 +62,7 @@ pub fn build(graph: &Graph, request: &Request) -> Result<Artifacts> {
     let target = |&cpu| Ok(Target { threads: OBJECT_THREADS, ..backend.target(cpu)? });
     let targets = machine.cpus.iter().map(target).collect::<Result<Vec<_>>>()?;
     let threads = pool::default_threads();
-    let programs = lower_for_each(threads, graph, &targets, &options)?;
+    let programs = lower_for_each(threads, graph, &targets, &options, &|_, _| {})?;
     let programs = machine.cpus.iter().map(|cpu| cpu.isa).zip(programs).collect();
     let (program, variants) = variants::split(programs)?;
 

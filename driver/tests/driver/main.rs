@@ -39,5 +39,5 @@ fn fences() -> bool {
 /// The program of `graph` for any target, in the layout that suits it.
 fn compile_for(graph: &Graph, target: &Target, options: &compiler::Options) -> Result<Program> {
     let layout = compiler::Layout::for_isa(target.cpu.isa);
-    compiler::compile(graph, &layout, target, options, compiler::Hooks::default())
+    Ok(compiler::compile(graph, &layout, &[*target], options, Default::default())?.remove(0))
 }

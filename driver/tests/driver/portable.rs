@@ -4,7 +4,7 @@
 
 use std::fs;
 
-use tensorkiln_compiler::{Hooks, Layout, compile_for_each};
+use tensorkiln_compiler::{Hooks, Layout, compile};
 use tensorkiln_driver::aot::{self, Machine};
 use tensorkiln_driver::runtime::{Settings, host_cpu};
 use tensorkiln_driver::{Backend, Options, load};
@@ -54,8 +54,7 @@ fn every_variant_reads_the_shared_layout_exactly() {
     let layout = Layout::for_all(&Vec::from_iter(targets.iter().map(|target| target.cpu.isa)));
     let cases = [64, 127].map(bytes_product).map(|(graph, inputs)| (graph, inputs.to_vec()));
     for (graph, inputs) in cases.into_iter().chain([(dense(0), dense_inputs(13).to_vec())]) {
-        let programs =
-            compile_for_each(&graph, &layout, &targets, &Default::default(), Hooks::default());
+        let programs = compile(&graph, &layout, &targets, &Default::default(), Hooks::default());
         for (program, target) in programs.unwrap().into_iter().zip(&targets) {
             // SAFETY: the compiler made it.
             let got = unsafe { load(program, &Options::default()) }.unwrap().call(&inputs).unwrap();

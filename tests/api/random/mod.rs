@@ -89,7 +89,8 @@ fn compile(Case { graph, options, target, .. }: &Case) -> Result<Executable> {
     let choices = tensorkiln_compiler::Options { strict, fenced, ..Default::default() };
     let layout = tensorkiln_compiler::Layout::for_isa(target.cpu.isa);
     let program =
-        tensorkiln_compiler::compile(graph, &layout, target, &choices, Default::default())?;
+        tensorkiln_compiler::compile(graph, &layout, &[*target], &choices, Default::default())?
+            .remove(0);
     program.verify()?;
     // SAFETY: the compiler made it.
     unsafe { load(program, options) }

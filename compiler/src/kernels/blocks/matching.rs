@@ -15,17 +15,18 @@ use super::format::Format;
 use super::unpack::{combine, dequantize, pack};
 use super::{BlockMatMul, QuantizeRows};
 use crate::layout::Layout;
-use crate::rewrite::{Rewriter, has_node, rewrite};
+use crate::rewrite::{Rewriter, if_any_node, rewrite};
 
 /// `graph` without quantized blocks as primitives.
 pub fn expand_blocks<'a>(graph: &'a Graph, layout: &Layout) -> Result<Cow<'a, Graph>> {
-    if !has_node(graph, &|_, node| matches!(node.op, Op::Quantize | Op::Dequantize(_))) {
-        return Ok(Cow::Borrowed(graph));
-    }
+    let is_block = |op: &Op| matches!(op, Op::Quantize | Op::Dequantize(_));
+    if_any_node(graph, |_, node| is_block(&node.op), |graph| expand(graph, layout))
+}
+
+fn expand(graph: &Graph, layout: &Layout) -> Result<Graph> {
     // For each old node of the two kinds, its new operand.
     let mut sources: FxHashMap<Value, Value> = FxHashMap::default();
-    let of_body = |body: &Graph| expand_blocks(body, layout).map(Cow::into_owned);
-    let expanded = rewrite(graph, &of_body, &mut |new, old, operands| match graph[old].op {
+    rewrite(graph, &|body| expand(body, layout), &mut |new, old, operands| match graph[old].op {
         Op::Quantize => {
             sources.insert(old, operands[0]);
             quantize(new, operands[0]).map(Some)
@@ -51,8 +52,7 @@ pub fn expand_blocks<'a>(graph: &'a Graph, layout: &Layout) -> Result<Cow<'a, Gr
             }
             _ => Ok(None),
         },
-    });
-    expanded.map(Cow::Owned)
+    })
 }
 
 /// The dequantized matrix, if `value` is rows times the transpose of one.

@@ -155,8 +155,9 @@ pub fn check_for_other_processors(body: impl Fn(&mut Case) -> Result<Vec<Value>>
     {
         let layout = tensorkiln_compiler::Layout::for_isa(packed_for.isa);
         let (options, hooks) = Default::default();
-        let program =
-            tensorkiln_compiler::compile(&graph, &layout, &target, &options, hooks).unwrap();
+        let program = tensorkiln_compiler::compile(&graph, &layout, &[target], &options, hooks)
+            .unwrap()
+            .remove(0);
         // SAFETY: the compiler made it.
         let got = unsafe { load(program, &Options::default()) }.unwrap().call(&inputs).unwrap();
         assert_close(&got, &want, &format!("{target:?}\n{graph}"));
