@@ -240,6 +240,11 @@ impl Builder {
         self.broadcast_to(value, shape)
     }
 
+    /// 0 in every element of `shape`.
+    pub fn zeros(&mut self, dtype: DType, shape: &[Dim]) -> Result<Value> {
+        self.full(Scalar::from_i64(dtype, 0), shape)
+    }
+
     /// `value` in every element of a tensor of the type of `x`.
     pub fn full_like(&mut self, x: Value, value: f64) -> Result<Value> {
         self.full(Scalar::from_f64(self.dtype(x), value), &self.shape(x))

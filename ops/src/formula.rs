@@ -7,8 +7,10 @@ use std::rc::Rc;
 
 use tensorkiln_ir::graph::{Binary, Compare, Unary};
 use tensorkiln_ir::{DType, Dim, Result, Value};
-use tensorkiln_ops::Builder;
 
+use crate::Builder;
+
+/// An expression that has not been added to a graph yet.
 #[derive(Clone)]
 pub struct Formula(Rc<Term>);
 
@@ -23,6 +25,7 @@ enum Term {
     Cast(Formula, DType),
 }
 
+/// The formula that is a value, a number or a size.
 pub fn of(x: impl Into<Formula>) -> Formula {
     x.into()
 }
@@ -47,11 +50,13 @@ impl From<&Formula> for Formula {
 
 macro_rules! methods {
     (unary $($name:ident $function:ident),*) => {$(
+        #[doc = concat!("[`Unary::", stringify!($function), "`].")]
         pub fn $name(&self) -> Self {
             Self(Rc::new(Term::Unary(Unary::$function, self.clone())))
         }
     )*};
     ($kind:ident $($name:ident $function:ident),*) => {$(
+        #[doc = concat!("[`", stringify!($kind), "::", stringify!($function), "`].")]
         pub fn $name(&self, other: impl Into<Formula>) -> Self {
             Self(Rc::new(Term::$kind($kind::$function, self.clone(), other.into())))
         }
@@ -64,18 +69,22 @@ impl Formula {
     methods!(Binary min Min, max Max, pow Pow);
     methods!(Compare eq Eq, ne Ne, lt Lt, le Le);
 
+    /// Whether this is greater.
     pub fn gt(&self, other: impl Into<Formula>) -> Self {
         of(other).lt(self)
     }
 
+    /// Whether this is greater or equal.
     pub fn ge(&self, other: impl Into<Formula>) -> Self {
         of(other).le(self)
     }
 
+    /// This times itself.
     pub fn square(&self) -> Self {
         self * self
     }
 
+    /// The nearest number from `low` to `high`.
     pub fn clamp(&self, low: impl Into<Formula>, high: impl Into<Formula>) -> Self {
         self.max(low).min(high)
     }
@@ -85,6 +94,7 @@ impl Formula {
         Self(Rc::new(Term::Select(self.clone(), chosen.into(), other.into())))
     }
 
+    /// This as another type.
     pub fn cast(&self, dtype: DType) -> Self {
         Self(Rc::new(Term::Cast(self.clone(), dtype)))
     }

@@ -17,6 +17,12 @@ impl Builder {
         self.cast(x, DType::I64)
     }
 
+    /// Element `position` of an axis, without that axis.
+    pub fn index_axis(&mut self, x: Value, axis: usize, position: impl Into<Dim>) -> Result<Value> {
+        let one = self.narrow(x, axis, position, 1)?;
+        self.squeeze(one, axis)
+    }
+
     fn index_operands(&mut self, indices: &[Value]) -> Result<Vec<Value>> {
         let indices: Result<Vec<_>> = indices.iter().map(|&x| self.as_indices(x)).collect();
         self.broadcast_all(&indices?)

@@ -1,13 +1,12 @@
-//! Reading a tensor's value at import: as numbers where it decides a rank or an axis, and as
+//! Reading a tensor's value while its graph is built: as numbers where it decides a rank or an axis, and as
 //! sizes, late ones if need be, where it decides only how long an axis is.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::graph::{Port, evaluate};
 use tensorkiln_ir::limits::{MAX_FOLDING_WORK, MAX_SEQUENCE, MAX_SIZE_ATOMS, MAX_SIZE_TERMS};
 use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, Graph, Op, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
 
-use super::node::Node;
+use crate::Builder;
 
 /// The contents of `x`, which must follow from constants. If they follow from an input of the
 /// model, the error asks for that input's value.
@@ -93,12 +92,14 @@ pub fn fixed(b: &Builder, what: &str, size: &Dim) -> Result<usize> {
     Ok(number)
 }
 
+/// The [`constant`] integers of a short list.
 pub fn ints(b: &Builder, x: Value) -> Result<Vec<i64>> {
     ensure!(!b.dtype(x).is_float(), "integers are needed, not {}", b.ty(x));
     fixed(b, "the length of a list", &b.ty(x).count())?;
     Ok(constant(b, x)?.iter().map(|n| n.to_i128().min(i64::MAX.into()) as i64).collect())
 }
 
+/// One [`constant`] integer.
 pub fn int(b: &Builder, x: Value) -> Result<i64> {
     let [number] = ints(b, x)?[..] else { bail!("one integer is needed, not {}", b.ty(x)) };
     Ok(number)
@@ -152,6 +153,7 @@ pub fn size(b: &mut Builder, x: Value, bound: Option<Dim>) -> Result<Dim> {
     Ok(size)
 }
 
+/// The [`size`] of each element of a short vector.
 pub fn sizes(b: &mut Builder, x: Value) -> Result<Vec<Dim>> {
     elements(b, x)?.into_iter().map(|element| size(b, element, None)).collect()
 }
@@ -191,24 +193,4 @@ pub fn truth(b: &mut Builder, condition: Value) -> Result<Dim> {
     }
     let number = b.cast(condition, DType::I64)?;
     size(b, number, Some(Dim::ONE))
-}
-
-impl Node<'_> {
-    /// A list that was the attribute `name` in older opsets, and is the input at `position` now.
-    pub fn list(&self, b: &mut Builder, name: &str, position: usize) -> Result<Option<Value>> {
-        match self.ints(name)? {
-            Some(ints) => b.constant(Array::vector(ints.to_vec())).map(Some),
-            None => self.optional(position),
-        }
-    }
-
-    /// As [`Node::list`], for a list that must be known.
-    pub fn known_list(
-        &self,
-        b: &mut Builder,
-        name: &str,
-        position: usize,
-    ) -> Result<Option<Vec<i64>>> {
-        self.list(b, name, position)?.map(|list| ints(b, list)).transpose()
-    }
 }

@@ -7,10 +7,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::{Array, Dim, Error, Graph, Result, TensorType, bail, ensure};
 use tensorkiln_ops::Builder;
 
+use super::convert::node::Item;
 use super::convert::{Converter, Meaning};
-use super::node::{Item, label, operator_name};
-use super::order::{plan, subgraphs};
-use super::{Input, Model, Options, proto};
+use super::file::names::{label, operator_name};
+use super::file::order::{plan, subgraphs};
+use super::file::{Input, Model, Options, proto};
+use super::operators;
 
 impl Model {
     /// The model as a graph. Its inputs are [`Model::inputs`] and the overridable ones, less those
@@ -22,7 +24,7 @@ impl Model {
         };
         ensure!(!wanted.is_empty(), "the model has no outputs");
         let plan = plan(&self.graph.nodes, &wanted)?;
-        let mut converter = Converter::new(self, options);
+        let mut converter = Converter::new(self, options, operators::find);
         refuse_unknown(&converter, &plan.nodes)?;
         let (mut b, mut given) = (Builder::new(), Vec::new());
         let inputs = self.open_inputs(options)?;

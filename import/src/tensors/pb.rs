@@ -5,7 +5,7 @@ use std::io::Write;
 use prost::Message;
 use tensorkiln_ir::{Array, Bytes, Error, Result, bail, ensure};
 
-use crate::onnx::{proto, tensor};
+use crate::onnx::file::{proto, tensor};
 
 /// The tensor in `bytes`, and its name.
 pub fn read(bytes: &Bytes) -> Result<(String, Array)> {

@@ -1,24 +1,27 @@
-//! Native loops that count their passes and stack one tensor from each, as ONNX's loops do.
+//! Native loops that count their passes and stack one tensor from each.
+
+mod stack;
 
 use std::collections::BTreeSet;
 
 use tensorkiln_ir::{DType, Dim, Result, TensorType, Value};
-use tensorkiln_ops::{Builder, Scope};
 
-use super::indexing::{select, zeros};
-use super::stack::Stack;
-use crate::onnx::formula::of;
-use crate::onnx::{known, proto};
+use self::stack::Stack;
+pub use self::stack::{append, prepend, reserve, write};
+use crate::{Builder, Scope, known, of};
 
 /// What one pass yields.
 pub struct Pass<T = Value> {
     /// Whether to go on, if the body has a say.
     pub again: Option<Value>,
+    /// What the next pass takes.
     pub carried: Vec<T>,
+    /// One element of each stack.
     pub stacked: Vec<Value>,
 }
 
 impl<T> Pass<T> {
+    /// A pass that stacks nothing.
     pub fn carrying(carried: Vec<T>) -> Self {
         Self { again: None, carried, stacked: Vec::new() }
     }
@@ -35,9 +38,9 @@ pub fn element(b: &mut Builder, x: Value, axis: usize, at: &Dim) -> Result<Value
     let mut shape = b.shape(x);
     if b.size(x, axis)?.is_at_most(0) {
         shape.remove(axis);
-        return zeros(b, b.dtype(x), &shape);
+        return b.zeros(b.dtype(x), &shape);
     }
-    select(b, x, axis, at)
+    b.index_axis(x, axis, at)
 }
 
 /// Makes `count` passes, and gives the last carried values and then the stacks.
@@ -56,12 +59,15 @@ pub fn iterate(
     Ok(Loop { limit, start, stated: &[] }.build(b, initial, &mut Varying::new(), step)?.0)
 }
 
+/// When a loop ends.
 #[derive(Clone, Copy)]
 pub struct Loop<'a> {
+    /// The most passes.
     pub limit: Option<&'a Dim>,
+    /// Whether to make the first pass.
     pub start: Option<Value>,
-    /// The types that the file gives the stacked values, if any.
-    pub stated: &'a [proto::ValueInfo],
+    /// For each stacked value, the sizes that it has if there is no pass, where only a pass would tell.
+    pub stated: &'a [Option<Vec<Dim>>],
 }
 
 /// What a body has shown, beside its outputs.
@@ -81,10 +87,12 @@ impl Loop<'_> {
         self.start.is_none_or(|start| holds(b, start))
     }
 
+    /// Whether it is known to make a pass.
     pub fn always_runs(&self, b: &Builder) -> bool {
         self.starts(b) && self.limit.is_none_or(|limit| Dim::ONE.is_at_most(limit))
     }
 
+    /// Whether it is known to make none.
     pub fn never_runs(&self, b: &Builder) -> bool {
         self.limit.is_some_and(|limit| limit.is_at_most(0))
             || self.start.and_then(|start| known::as_size(b, start)).is_some_and(|holds| holds == 0)
@@ -145,7 +153,7 @@ impl Loop<'_> {
             }
         };
         for (at, stack) in found.stacks.iter().enumerate() {
-            state.extend(stack.initial(b, self.stated.get(at).and_then(proto::ValueInfo::axes))?);
+            state.extend(stack.initial(b, self.stated.get(at).and_then(Option::as_deref))?);
             types.extend_from_slice(stack.types());
         }
         let mut count = Some(Dim::ZERO);

@@ -5,11 +5,8 @@
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{DType, Dim, Result, TensorType, Value};
-use tensorkiln_ops::{Builder, Scope};
 
-use super::indexing::zeros;
-use crate::onnx::formula::of;
-use crate::onnx::{known, proto};
+use crate::{Builder, Scope, known, of};
 
 pub struct Stack {
     /// An element's sizes; `None` for one that only the body knows.
@@ -49,16 +46,16 @@ impl Stack {
     }
 
     /// What is carried into the first pass. If there is none, a size that only the body knows is
-    /// the number that the file states, or else 0, as in ONNX Runtime.
-    pub fn initial(&self, b: &mut Builder, stated: Option<&[proto::Axis]>) -> Result<Vec<Value>> {
+    /// the `stated` one, or else 0.
+    pub fn initial(&self, b: &mut Builder, stated: Option<&[Dim]>) -> Result<Vec<Value>> {
         if let [whole] = &self.types[..] {
-            return Ok(vec![zeros(b, whole.dtype, &whole.shape)?]);
+            return Ok(vec![b.zeros(whole.dtype, &whole.shape)?]);
         }
         let stated = stated.filter(|axes| axes.len() == self.sizes.len());
         let unknown = (0..self.sizes.len()).filter(|&axis| self.sizes[axis].is_none());
         let sizes: Vec<Dim> =
-            unknown.map(|axis| stated.map_or(Dim::ZERO, |axes| stated_size(&axes[axis]))).collect();
-        Ok(vec![zeros(b, self.types[0].dtype, &[Dim::ZERO])?, b.sizes(&sizes)?])
+            unknown.map(|axis| stated.map_or(Dim::ZERO, |axes| axes[axis].clone())).collect();
+        Ok(vec![b.zeros(self.types[0].dtype, &[Dim::ZERO])?, b.sizes(&sizes)?])
     }
 
     /// `stores` with the `element` of pass `at` in them.
@@ -110,11 +107,6 @@ pub fn prepend(b: &mut Builder, first: Value, stack: Value) -> Result<Value> {
     shape[0] = count;
     let rest = b.reshape(stack, &shape)?;
     b.concat(&[first, rest], 0)
-}
-
-/// The number that a file states for an axis, or else 0.
-pub fn stated_size(axis: &proto::Axis) -> Dim {
-    axis.size.unwrap_or(0).max(0).into()
 }
 
 /// `whole` with `part` in it from `start` on along `axis`.

@@ -7,7 +7,7 @@ use tensorkiln_ir::{Dim, Result, TensorType, Value, bail, ensure};
 use tensorkiln_ops::{Body, Builder, Scope, Yield};
 
 use super::node::Item;
-use super::operators::{Element, Sequence, Store};
+use super::sequence::{Element, Sequence, Store};
 
 /// What is still known of an item once the arm that made it is closed.
 pub enum Outline {

@@ -7,12 +7,12 @@
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::{Dim, Error, Result, Value, bail};
 use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::{Loop, Pass, Varying};
 
-use super::iterate::{Loop, Pass, Varying};
-use super::{Element, Store};
-use crate::onnx::convert::Converter;
-use crate::onnx::node::{Item, items};
-use crate::onnx::question::Place;
+use super::Converter;
+use super::node::{Item, items};
+use super::question::Place;
+use super::sequence::{Element, Store};
 
 /// What the conversions of one loop's body have shown.
 #[derive(Default)]

@@ -3,14 +3,18 @@
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::limits::{MAX_NESTING, MAX_NODES};
 use tensorkiln_ir::{Dim, Error, Result, bail, ensure};
-use tensorkiln_ops::{Builder, Scope};
+use tensorkiln_ops::{Builder, Scope, known};
 
+use super::carry::Lessons;
+use super::foreign;
 use super::fork::Outputs;
-use super::node::{Item, Node, domain, items, operator_name, origin};
-use super::operators::{self, Convert, Lessons, NEWEST_OPSET, Operator};
-use super::order::{Plan, plan};
+use super::node::{Item, Node, items};
+use super::operator::{Convert, NEWEST_OPSET, Operator, Table};
 use super::question::Forks;
-use super::{Model, Options, Resolver, foreign, known, proto};
+use super::stored::stored_tensor;
+use crate::onnx::file::names::{domain, operator_name, origin};
+use crate::onnx::file::order::{Plan, plan};
+use crate::onnx::file::{Model, Options, Resolver, proto};
 
 /// In an origin, what follows the node that calls a function, before a node of that function.
 const CALL_SEPARATOR: &str = " > ";
@@ -41,6 +45,7 @@ struct Frame<'m> {
 pub struct Converter<'m> {
     model: &'m Model,
     options: &'m Options,
+    operators: Table,
     functions: FxHashMap<(&'m str, &'m str, &'m str), &'m proto::Function>,
     /// The types that graphs declare, which are hints for a resolver and nothing more.
     pub declared: FxHashMap<&'m str, &'m proto::Type>,
@@ -58,11 +63,12 @@ pub struct Converter<'m> {
 }
 
 impl<'m> Converter<'m> {
-    pub fn new(model: &'m Model, options: &'m Options) -> Self {
+    pub fn new(model: &'m Model, options: &'m Options, operators: Table) -> Self {
         let key = |f: &'m proto::Function| ((domain(&f.domain), &*f.name, &*f.overload), f);
         Self {
             model,
             options,
+            operators,
             functions: model.functions.iter().map(key).collect(),
             declared: FxHashMap::default(),
             passes: Vec::new(),
@@ -83,7 +89,7 @@ impl<'m> Converter<'m> {
             || self.options.resolver.as_deref().filter(|r| r.knows(&operator_name(node)));
         function
             .map(Meaning::Function)
-            .or_else(|| operators::find(domain, &node.op_type).map(Meaning::Operator))
+            .or_else(|| (self.operators)(domain, &node.op_type).map(Meaning::Operator))
             .or_else(|| resolver().map(Meaning::Foreign))
     }
 
@@ -142,7 +148,7 @@ impl<'m> Converter<'m> {
                 b.set_origin(format!("tensor {:?}", tensor.name));
                 let item = match sparse {
                     Some(sparse) => Item::Tensor(b.constant(self.model.sparse_array(sparse)?)?),
-                    None => operators::stored_tensor(b, self.model, tensor)?,
+                    None => stored_tensor(b, self.model, tensor)?,
                 };
                 scope.insert(&tensor.name, item);
             }

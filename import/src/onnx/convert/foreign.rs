@@ -3,10 +3,11 @@
 use tensorkiln_ir::{Dim, Result, TensorType, Value, bail};
 use tensorkiln_ops::Builder;
 
-use super::convert::Converter;
-use super::node::{Node, operator_name};
-use super::proto::{self, kind};
-use super::{Attribute, ForeignNode, Resolver, tensor};
+use super::Converter;
+use super::node::Node;
+use crate::onnx::file::names::operator_name;
+use crate::onnx::file::proto::kind;
+use crate::onnx::file::{Attribute, ForeignNode, Resolver, proto, tensor};
 
 pub fn call(
     converter: &Converter,

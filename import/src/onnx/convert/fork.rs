@@ -10,12 +10,13 @@ use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{DType, Error, Result, bail, ensure};
 use tensorkiln_ops::{Builder, Scope};
 
-use super::arm::{self, Arm, Outline};
-use super::convert::Converter;
-use super::node::{Item, origin};
-use super::order::Plan;
-use super::proto;
+use super::arm::{Arm, Outline};
+use super::node::Item;
 use super::question::Question;
+use super::{Converter, arm};
+use crate::onnx::file::names::origin;
+use crate::onnx::file::order::Plan;
+use crate::onnx::file::proto;
 
 /// The most sets of answers that are followed at once.
 const MAX_CASES: usize = 64;

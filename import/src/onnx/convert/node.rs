@@ -1,12 +1,12 @@
 //! A node as an operator's conversion sees it: its inputs, and its attributes by type.
 
-use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ir::{Array, DType, Dim, Error, Result, Value, bail, ensure};
+use tensorkiln_ops::{Builder, known};
 
-use super::operators::Sequence;
-use super::proto::{self, kind};
+use super::sequence::Sequence;
 use super::tracked::Tracked;
-use super::{Model, Options, tensor};
+use crate::onnx::file::proto::kind;
+use crate::onnx::file::{Model, Options, proto, tensor};
 
 /// What a name in an ONNX graph stands for.
 #[derive(Clone)]
@@ -38,28 +38,6 @@ pub fn items(values: impl IntoIterator<Item = Value>) -> Vec<Item> {
 
 pub fn tensors(items: &[Item]) -> Result<Vec<Value>> {
     items.iter().map(Item::tensor).collect()
-}
-
-/// The name of a domain, with the default one as the empty name.
-pub fn domain(name: &str) -> &str {
-    if name == "ai.onnx" { "" } else { name }
-}
-
-/// The name of the `EnvFunc` that would stand in for a node's operator.
-pub fn operator_name(node: &proto::Node) -> String {
-    match domain(&node.domain) {
-        "" => node.op_type.clone(),
-        domain => format!("{domain}.{}", node.op_type),
-    }
-}
-
-/// A node's name, or else that of its first output.
-pub fn label(node: &proto::Node) -> &str {
-    std::iter::once(&node.name).chain(&node.outputs).find(|name| !name.is_empty()).map_or("", |s| s)
-}
-
-pub fn origin(node: &proto::Node) -> String {
-    format!("{} {:?}", node.op_type.escape_debug(), label(node))
 }
 
 pub struct Node<'m> {
@@ -246,6 +224,24 @@ impl<'m> Node<'m> {
 
     pub fn graph(&self, name: &str) -> Result<&'m proto::Graph> {
         self.attribute(name).and_then(|a| a.graph.as_deref()).ok_or_else(|| missing(name))
+    }
+
+    /// A list that was the attribute `name` in older opsets, and is the input at `position` now.
+    pub fn list(&self, b: &mut Builder, name: &str, position: usize) -> Result<Option<Value>> {
+        match self.ints(name)? {
+            Some(ints) => b.constant(Array::vector(ints.to_vec())).map(Some),
+            None => self.optional(position),
+        }
+    }
+
+    /// As [`Node::list`], for a list that must be known.
+    pub fn known_list(
+        &self,
+        b: &mut Builder,
+        name: &str,
+        position: usize,
+    ) -> Result<Option<Vec<i64>>> {
+        self.list(b, name, position)?.map(|list| known::ints(b, list)).transpose()
     }
 }
 

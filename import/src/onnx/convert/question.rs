@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tensorkiln_ir::{Dim, Error, Result};
 
 use super::fork::Solution;
-use super::proto;
+use crate::onnx::file::proto;
 
 /// A node, after the nodes whose graphs or functions hold it.
 type Path = Vec<*const proto::Node>;

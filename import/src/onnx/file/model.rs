@@ -12,10 +12,10 @@ use crate::download::failed_download;
 
 /// An ONNX file, decoded but not yet imported. Opening one reads no external data.
 pub struct Model {
-    pub(super) graph: proto::Graph,
-    pub(super) opsets: Vec<proto::Opset>,
-    pub(super) functions: Vec<proto::Function>,
-    pub(super) metadata: Vec<(String, String)>,
+    pub(in crate::onnx) graph: proto::Graph,
+    pub(in crate::onnx) opsets: Vec<proto::Opset>,
+    pub(in crate::onnx) functions: Vec<proto::Function>,
+    pub(in crate::onnx) metadata: Vec<(String, String)>,
     bytes: Bytes,
     external: ExternalFiles,
 }
@@ -70,7 +70,7 @@ impl Model {
         while let Some(graph) = pending.pop() {
             for node in &graph.nodes {
                 pending.extend(super::order::subgraphs(node));
-                *counts.entry(super::node::operator_name(node)).or_default() += 1;
+                *counts.entry(super::names::operator_name(node)).or_default() += 1;
             }
         }
         counts
@@ -135,7 +135,7 @@ impl Model {
     }
 
     /// The bytes that hold a tensor's elements, wherever they are, if they are stored raw.
-    pub(super) fn raw(&self, stored: &proto::Tensor, bits: usize) -> Result<Bytes> {
+    pub(in crate::onnx) fn raw(&self, stored: &proto::Tensor, bits: usize) -> Result<Bytes> {
         if !stored.is_external() {
             return Ok(tensor::raw(stored, &self.bytes));
         }
@@ -143,7 +143,7 @@ impl Model {
         self.external.read(stored, needed.div_ceil(8))
     }
 
-    pub(super) fn array(&self, stored: &proto::Tensor) -> Result<Array> {
+    pub(in crate::onnx) fn array(&self, stored: &proto::Tensor) -> Result<Array> {
         let array = || {
             if !stored.is_external() {
                 return tensor::inline(stored, &self.bytes);
@@ -154,7 +154,7 @@ impl Model {
         array().map_err(|error| error.at(format!("tensor {:?}", stored.name)))
     }
 
-    pub(super) fn sparse_array(&self, stored: &proto::SparseTensor) -> Result<Array> {
+    pub(in crate::onnx) fn sparse_array(&self, stored: &proto::SparseTensor) -> Result<Array> {
         let (Some(values), Some(indices)) = (&stored.values, &stored.indices) else {
             bail!("a sparse tensor lacks its values or its indices");
         };

@@ -6,7 +6,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensorkiln_ir::{Result, bail, ensure};
 
-use super::node::origin;
+use super::names::origin;
 use super::proto::{Graph, Node};
 
 /// The nodes that some values need, and every name that those nodes or values read.

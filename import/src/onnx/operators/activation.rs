@@ -2,11 +2,11 @@
 
 use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{Dim, Result, Value};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, of};
 
-use super::{Operator, as_float, one, widen};
-use crate::onnx::formula::of;
-use crate::onnx::node::Node;
+use super::{as_float, widen};
+use crate::onnx::convert::node::Node;
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Celu", celu),

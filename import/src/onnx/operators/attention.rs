@@ -2,16 +2,15 @@
 
 use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::Pass;
+use tensorkiln_ops::{Builder, Formula, iterate, of};
 
-use super::indexing::{select, zeros};
-use super::iterate::{self, Pass};
 use super::quantize::repeat_each;
 use super::slicing::equal_pieces;
-use super::{Operator, as_float, many, nested, one, widen, working_type};
+use super::{as_float, widen, working_type};
 use crate::onnx::convert::Converter;
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::node::{Item, Node, shape_of};
+use crate::onnx::convert::node::{Item, Node, shape_of};
+use crate::onnx::convert::operator::{Operator, many, nested, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("Attention", attention),
@@ -254,7 +253,7 @@ fn linear(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
         Some(past) => {
             (b.cast(past, DType::F32).and_then(|past| b.coerce(past, &shape))?, b.dtype(past))
         }
-        None => (zeros(b, DType::F32, &shape)?, b.dtype(node.input(0)?)),
+        None => (b.zeros(DType::F32, &shape)?, b.dtype(node.input(0)?)),
     };
     let stacks = 1 + usize::from(node.wants(2));
     let results = iterate::counted(b, &length, &[initial], &mut |b, at, carried| {
@@ -272,7 +271,7 @@ fn linear(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
         let state =
             (of(state) + of(column) * update).build(b).and_then(|state| b.coerce(state, &shape))?;
         let (row, read) = (token(b, query, 2)?, shared(b, state, [&batch, &readers.into()])?);
-        let output = b.matmul(row, read).and_then(|output| select(b, output, 2, 0))?;
+        let output = b.matmul(row, read).and_then(|output| b.index_axis(output, 2, 0))?;
         Ok(Pass { again: None, carried: vec![state], stacked: [output, state][..stacks].to_vec() })
     })?;
     let output = b.move_axis(results[1], 0, 2).and_then(|output| join_heads(b, output))?;

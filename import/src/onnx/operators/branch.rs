@@ -1,13 +1,13 @@
 //! `If`.
 
 use tensorkiln_ir::Result;
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, known};
 
-use super::{Operator, nested};
-use crate::onnx::arm::{self, Arm};
-use crate::onnx::convert::Converter;
-use crate::onnx::node::{Item, Node};
-use crate::onnx::{known, proto};
+use crate::onnx::convert::arm::Arm;
+use crate::onnx::convert::node::{Item, Node};
+use crate::onnx::convert::operator::{Operator, nested};
+use crate::onnx::convert::{Converter, arm};
+use crate::onnx::file::proto;
 
 pub(super) const OPERATORS: &[Operator] = &[nested("If", branch)];
 

@@ -2,14 +2,11 @@
 
 use tensorkiln_ir::graph::{Condition, Reduction};
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
-use tensorkiln_ops::{Builder, Sliding};
+use tensorkiln_ops::{Builder, Sliding, known, of};
 
-use super::indexing::zeros;
 use super::shape::{per_channel, spatial_shape};
-use super::{Operator, many, one};
-use crate::onnx::formula::of;
-use crate::onnx::known;
-use crate::onnx::node::{Node, shape_of};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("CausalConvWithState", causal),
@@ -211,7 +208,7 @@ fn col_to_im(b: &mut Builder, node: &Node) -> Result<Value> {
                 (b.iota_along(&shape, 2 + at)?, b.iota_along(&shape, 2 + taps.len() + at)?);
             places.push((of(tap) * axis.dilation + of(step) * axis.stride).build(b)?);
         }
-        let empty = zeros(b, b.dtype(x), &[&shape[..2], &padded].concat())?;
+        let empty = b.zeros(b.dtype(x), &[&shape[..2], &padded].concat())?;
         b.scatter(empty, &places, x, Some(Reduction::Sum))?
     };
     let mut crops = (2..).zip(axes.iter().zip(image));

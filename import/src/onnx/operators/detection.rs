@@ -2,16 +2,14 @@
 
 use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{DType, Dim, Op, Result, Value};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::Pass;
+use tensorkiln_ops::{Builder, Formula, iterate, known, of};
 
-use super::indexing::{select, zeros};
-use super::iterate::{self, Pass};
+use super::as_float;
 use super::sampling::{Tap, corners, taps, total};
 use super::slicing::equal_pieces;
-use super::{Operator, as_float, one};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Node, shape_of};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("MaxRoiPool", |b, n| as_float(b, n, |b, x| roi_pool(b, n, x))),
@@ -40,7 +38,7 @@ fn suppress(b: &mut Builder, node: &Node) -> Result<Value> {
     let (most, centred) =
         (most.map_or(of(0), of).cast(DType::I64).build(b)?, node.flag("center_point_box", false)?);
     if known::as_size(b, most).is_some_and(|most| most.is_at_most(0)) || b.ty(scores).count() == 0 {
-        return zeros(b, DType::I64, &[Dim::ZERO, 3.into()]);
+        return b.zeros(DType::I64, &[Dim::ZERO, 3.into()]);
     }
     let scores = b.reshape(scores, &[b.ty(scores).count()])?;
     let live = least.map_or(of(scores).eq(scores), |least| of(scores).gt(least)).build(b)?;
@@ -78,7 +76,7 @@ fn roi_align(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
         let (mut axes, mut samples) = (Vec::new(), Dim::ONE);
         for (axis, size) in [&height, &width].into_iter().enumerate() {
             let mut edge = |at: usize| {
-                select(b, roi, 0, at).map(|x| of(x) * scale - if shifted { 0.5 } else { 0.0 })
+                b.index_axis(roi, 0, at).map(|x| of(x) * scale - if shifted { 0.5 } else { 0.0 })
             };
             let (start, end) = (edge(1 - axis)?, edge(3 - axis)?);
             let bin = if shifted { end - &start } else { (end - &start).max(1.0) } / bins[axis];
@@ -124,11 +122,11 @@ fn roi_pool(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let image = b.move_axis(x, 1, 3)?;
     let results = iterate::counted(b, &count, &[], &mut |b, at, _| {
         let roi = iterate::element(b, rois, 0, at)?;
-        let source = select(b, roi, 0, 0).and_then(|source| b.cast(source, DType::I64))?;
+        let source = b.index_axis(roi, 0, 0).and_then(|source| b.cast(source, DType::I64))?;
         // The pixels are [bin row, bin column, row, column]. A shorter bin repeats its last.
         let (mut pixels, mut filled) = (vec![source], of(b.scalar(DType::Bool, 1.0)?));
         for (axis, size) in [&height, &width].into_iter().enumerate() {
-            let mut edge = |at: usize| select(b, roi, 0, at).map(|x| of(x) * scale);
+            let mut edge = |at: usize| b.index_axis(roi, 0, at).map(|x| of(x) * scale);
             let rounded = |x: Formula| x.lt(0.0).select((&x - 0.5).ceil(), (&x + 0.5).floor());
             let (start, end) = (rounded(edge(2 - axis)?), rounded(edge(4 - axis)?));
             let bin = (end - &start + 1.0).max(1.0) / bins[axis];

@@ -1,11 +1,11 @@
 //! The determinant, by Gaussian elimination with the greatest pivot of each column.
 
 use tensorkiln_ir::{Dim, Result, Scalar, Value};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::Pass;
+use tensorkiln_ops::{Builder, iterate, of};
 
-use super::iterate::{self, Pass};
-use super::{Operator, as_float, one};
-use crate::onnx::formula::of;
+use super::as_float;
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[one("Det", |b, n| as_float(b, n, determinant))];
 

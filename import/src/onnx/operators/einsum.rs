@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use tensorkiln_ir::limits::MAX_RANK;
 use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, known};
 
-use super::{Operator, one};
-use crate::onnx::known;
-use crate::onnx::node::{Node, missing};
+use crate::onnx::convert::node::{Node, missing};
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[one("Einsum", einsum)];
 

@@ -2,12 +2,11 @@
 
 use tensorkiln_ir::graph::{Binary, Compare, Unary};
 use tensorkiln_ir::{DType, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, known, of};
 
-use super::{Operator, as_float, item, many, one, widen, working_type};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Item, Node, missing};
+use super::{as_float, widen, working_type};
+use crate::onnx::convert::node::{Item, Node, missing};
+use crate::onnx::convert::operator::{Operator, item, many, one};
 
 /// The attributes that concern only 8-bit floats.
 const NARROW_FLOATS: &[&str] = &["saturate", "round_mode"];

@@ -6,12 +6,8 @@
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{DType, Dim, Result, Value, bail};
-use tensorkiln_ops::Builder;
-
-use super::indexing::select;
-use super::iterate::{self, Pass};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
+use tensorkiln_ops::iterate::Pass;
+use tensorkiln_ops::{Builder, Formula, iterate, known, of};
 
 /// The longest transform that is one product: its two matrices then still fit a second-level cache.
 const DIRECT_LENGTH: i64 = 512;
@@ -152,10 +148,10 @@ impl Complex {
         let last = b.axis(x, -1)?;
         let imaginary = match known::fixed(b, "whether a signal is complex", &b.size(x, last)?)? {
             1 => None,
-            2 => Some(select(b, x, last, 1)?),
+            2 => Some(b.index_axis(x, last, 1)?),
             _ => bail!("the last axis of {} must have 1 or 2 parts", b.ty(x)),
         };
-        Ok(Self { real: select(b, x, last, 0)?, imaginary })
+        Ok(Self { real: b.index_axis(x, last, 0)?, imaginary })
     }
 
     pub fn pack(self, b: &mut Builder) -> Result<Value> {

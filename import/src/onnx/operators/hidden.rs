@@ -5,11 +5,11 @@
 
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::Result;
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, known};
 
 use crate::onnx::convert::Converter;
-use crate::onnx::node::Item;
-use crate::onnx::{known, order, proto};
+use crate::onnx::convert::node::Item;
+use crate::onnx::file::{order, proto};
 
 fn empty_axes(b: &Builder, item: &Item) -> Vec<usize> {
     let shape = item.tensor().map(|x| b.shape(x)).unwrap_or_default();

@@ -1,14 +1,13 @@
 //! Gathers and scatters, and the operators that find positions.
 
 use tensorkiln_ir::graph::{Condition, Reduction};
-use tensorkiln_ir::{DType, Dim, Result, Scalar, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
+use tensorkiln_ops::iterate::Pass;
+use tensorkiln_ops::{Builder, iterate, known, of};
 
-use super::iterate::{self, Pass};
-use super::{Operator, many, one, working_type};
-use crate::onnx::formula::of;
-use crate::onnx::known;
-use crate::onnx::node::{Node, missing};
+use super::working_type;
+use crate::onnx::convert::node::{Node, missing};
+use crate::onnx::convert::operator::{Operator, many, one};
 
 const DATA_SIZED: &str = "The result's size depends on the data";
 
@@ -28,21 +27,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("TopK", top_k).ignoring(&["sorted"]),
     many("Unique", unique).note(DATA_SIZED),
 ];
-
-pub(super) fn zeros(b: &mut Builder, dtype: DType, shape: &[Dim]) -> Result<Value> {
-    b.full(Scalar::from_i64(dtype, 0), shape)
-}
-
-/// Element `position` of an axis, without that axis.
-pub(super) fn select(
-    b: &mut Builder,
-    x: Value,
-    axis: usize,
-    position: impl Into<Dim>,
-) -> Result<Value> {
-    let one = b.narrow(x, axis, position, 1)?;
-    b.squeeze(one, axis)
-}
 
 fn gather(b: &mut Builder, node: &Node) -> Result<Value> {
     let (x, indices) = (node.input(0)?, node.input(1)?);
@@ -67,7 +51,7 @@ fn gather_elements(b: &mut Builder, node: &Node) -> Result<Value> {
 fn coordinates(b: &mut Builder, indices: Value) -> Result<Vec<Value>> {
     let last = b.axis(indices, -1)?;
     let count = known::fixed(b, "the length of an index", &b.size(indices, last)?)?;
-    (0..count).map(|place| select(b, indices, last, place)).collect()
+    (0..count).map(|place| b.index_axis(indices, last, place)).collect()
 }
 
 fn gather_nd(b: &mut Builder, node: &Node) -> Result<Value> {
@@ -133,7 +117,7 @@ fn scatter_nd(b: &mut Builder, node: &Node) -> Result<Value> {
     let mut target = x;
     if all.is_empty() {
         // An empty tuple addresses the whole tensor.
-        all.push(zeros(b, DType::I64, &b.shape(indices)[..b.rank(indices) - 1])?);
+        all.push(b.zeros(DType::I64, &b.shape(indices)[..b.rank(indices) - 1])?);
         target = b.unsqueeze(x, 0)?;
     }
     let written = combine(b, node, target, &|b, x, updates, reduction| {
@@ -195,7 +179,7 @@ fn one_hot(b: &mut Builder, node: &Node) -> Result<Value> {
     let (indices, depth) =
         (b.cast(node.input(0)?, DType::I64)?, b.cast(node.input(1)?, DType::I64)?);
     let (depth, rank) = (known::size(b, depth, None)?, b.rank(indices) + 1);
-    let axis = crate::onnx::node::distinct_axes(&[node.int("axis", -1)?], rank)?[0];
+    let axis = crate::onnx::convert::node::distinct_axes(&[node.int("axis", -1)?], rank)?[0];
     let [off, on] = super::slicing::equal_pieces(b, node.input(2)?, 0)?;
     let (off, on) = (b.reshape(off, &[])?, b.reshape(on, &[])?);
     let (indices, classes) = (of(b.unsqueeze(indices, axis)?), b.iota(&depth)?);

@@ -1,11 +1,11 @@
 //! The two classification losses.
 
 use tensorkiln_ir::{Result, Value};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, of};
 
-use super::{Operator, as_float, many, one, widen};
-use crate::onnx::formula::of;
-use crate::onnx::node::Node;
+use super::{as_float, widen};
+use crate::onnx::convert::node::Node;
+use crate::onnx::convert::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("NegativeLogLikelihoodLoss", |b, n| as_float(b, n, |b, x| likelihood(b, n, x))),

@@ -5,54 +5,44 @@
 mod activation;
 mod attention;
 mod branch;
-mod carry;
+mod conv;
 mod detection;
 mod determinant;
-mod microsoft;
-mod packing;
-mod recurrent;
-mod repeat;
-mod resize;
-mod sampling;
-mod scan;
-mod signal;
-mod stack;
-mod text;
-
-mod conv;
 mod einsum;
 mod elementwise;
 mod fourier;
 mod generate;
 mod hidden;
 mod indexing;
-mod iterate;
 mod loss;
+mod microsoft;
 mod normalize;
+mod packing;
 mod pool;
 mod product;
 mod quantize;
 mod random;
+mod recurrent;
 mod reduce;
+mod repeat;
+mod resize;
+mod sampling;
+mod scan;
 mod sequence;
 mod shape;
+mod signal;
 mod slicing;
+mod text;
 
 use std::fmt::Write;
 use std::sync::LazyLock;
 
-pub use carry::Lessons;
-pub use generate::stored_tensor;
 use rustc_hash::FxHashMap;
-pub use sequence::{Element, Sequence, Store};
 use tensorkiln_ir::{DType, Result, Value};
 use tensorkiln_ops::Builder;
 
-use super::convert::Converter;
-use super::node::{Item, Node};
-
-/// The newest version of the default domain whose meanings are known.
-pub const NEWEST_OPSET: i64 = 29;
+use crate::onnx::convert::node::Node;
+use crate::onnx::convert::operator::Operator;
 
 /// Each family's domain and rows.
 const FAMILIES: &[(&str, &[Operator])] = &[
@@ -92,57 +82,6 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("com.microsoft", microsoft::quantized::OPERATORS),
     ("com.microsoft", microsoft::rotary::OPERATORS),
 ];
-
-type One = fn(&mut Builder, &Node) -> Result<Value>;
-type Many = fn(&mut Builder, &Node) -> Result<Vec<Value>>;
-type AnyItem = fn(&mut Builder, &Node) -> Result<Item>;
-type Nested = for<'m> fn(&mut Converter<'m>, &mut Builder, &Node<'m>) -> Result<Vec<Item>>;
-
-/// An operator's conversion, by what it yields.
-#[derive(Clone, Copy)]
-pub enum Convert {
-    One(One),
-    Many(Many),
-    /// One result that may be other than a plain tensor.
-    Item(AnyItem),
-    /// For operators that hold graphs.
-    Nested(Nested),
-}
-
-pub struct Operator {
-    name: &'static str,
-    pub convert: Convert,
-    /// The attributes that can never change its result.
-    pub ignored: &'static [&'static str],
-    /// What a user should know, for the table in the docs.
-    note: &'static str,
-}
-
-const fn one(name: &'static str, convert: One) -> Operator {
-    Operator { name, convert: Convert::One(convert), ignored: &[], note: "" }
-}
-
-const fn many(name: &'static str, convert: Many) -> Operator {
-    Operator { name, convert: Convert::Many(convert), ignored: &[], note: "" }
-}
-
-const fn item(name: &'static str, convert: AnyItem) -> Operator {
-    Operator { name, convert: Convert::Item(convert), ignored: &[], note: "" }
-}
-
-const fn nested(name: &'static str, convert: Nested) -> Operator {
-    Operator { name, convert: Convert::Nested(convert), ignored: &[], note: "" }
-}
-
-impl Operator {
-    const fn ignoring(self, ignored: &'static [&'static str]) -> Self {
-        Self { ignored, ..self }
-    }
-
-    const fn note(self, note: &'static str) -> Self {
-        Self { note, ..self }
-    }
-}
 
 fn rows() -> impl Iterator<Item = (&'static str, &'static Operator)> {
     FAMILIES.iter().flat_map(|&(domain, rows)| rows.iter().map(move |row| (domain, row)))

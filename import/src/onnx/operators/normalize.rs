@@ -2,12 +2,12 @@
 
 use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
-use tensorkiln_ops::{Builder, Sliding};
+use tensorkiln_ops::{Builder, Sliding, of};
 
 use super::shape::{per_channel, spatial_shape};
-use super::{Operator, as_float, many, one, widen};
-use crate::onnx::formula::of;
-use crate::onnx::node::{Node, distinct_axes};
+use super::{as_float, widen};
+use crate::onnx::convert::node::{Node, distinct_axes};
+use crate::onnx::convert::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", batch).note("In training mode, no saved mean or variance"),

@@ -2,12 +2,10 @@
 
 use tensorkiln_ir::encoding::Encoding;
 use tensorkiln_ir::{Array, DType, Dim, Op, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, known, of};
 
-use super::{Operator, one};
-use crate::onnx::formula::of;
-use crate::onnx::known;
-use crate::onnx::node::{Node, missing};
+use crate::onnx::convert::node::{Node, missing};
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("DequantizePacked", dequantize)

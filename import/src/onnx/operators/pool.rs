@@ -2,15 +2,13 @@
 
 use tensorkiln_ir::graph::{Reduction, Window};
 use tensorkiln_ir::{Array, DType, Dim, Result, Scalar, Value, ensure};
-use tensorkiln_ops::{Builder, Operand, Sliding};
+use tensorkiln_ops::{Builder, Operand, Sliding, known, of};
 
+use super::as_float;
 use super::conv::{auto_pad, sliding, span, stated_sliding};
-use super::indexing::zeros;
 use super::shape::spatial_shape;
-use super::{Operator, as_float, many, one};
-use crate::onnx::formula::of;
-use crate::onnx::known;
-use crate::onnx::node::{Node, count};
+use crate::onnx::convert::node::{Node, count};
+use crate::onnx::convert::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("AveragePool", |b, n| as_float(b, n, |b, x| average(b, n, x))),
@@ -215,7 +213,7 @@ fn unpool(b: &mut Builder, node: &Node) -> Result<Value> {
         shape = known::sizes(b, stated)?;
     }
     let (empty, places) =
-        (zeros(b, b.dtype(x), &[Dim::product(&shape)])?, b.cast(node.input(1)?, DType::I64)?);
+        (b.zeros(b.dtype(x), &[Dim::product(&shape)])?, b.cast(node.input(1)?, DType::I64)?);
     let filled = b.scatter(empty, &[places], x, None)?;
     b.reshape(filled, &shape)
 }

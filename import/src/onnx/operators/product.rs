@@ -1,11 +1,10 @@
 //! Matrix products.
 
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, of};
 
-use super::{Operator, one};
-use crate::onnx::formula::of;
-use crate::onnx::node::{Node, shape_of};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     // The bias always broadcasts.

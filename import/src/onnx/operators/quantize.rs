@@ -5,13 +5,13 @@
 
 use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, of};
 
 use super::conv::{sliding, with_bias};
 use super::shape::spatial_shape;
-use super::{Operator, many, one, working_type};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::node::{Item, Node};
+use super::working_type;
+use crate::onnx::convert::node::{Item, Node};
+use crate::onnx::convert::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("ConvInteger", |b, n| {

@@ -4,11 +4,11 @@ use std::f64::consts::TAU;
 
 use tensorkiln_ir::graph::{Condition, Reduction};
 use tensorkiln_ir::{DType, Dim, Op, Result, Value, bail};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, of};
 
-use super::{Operator, one, widen, working_type};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::node::{Node, shape_of};
+use super::{widen, working_type};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Bernoulli", bernoulli),

@@ -2,17 +2,16 @@
 
 use tensorkiln_ir::graph::{Condition, Reduction};
 use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::Pass;
+use tensorkiln_ops::{Builder, Formula, iterate, known, of};
 
 use super::activation::{softsign, thresholded_relu};
-use super::indexing::{reverse_prefixes, select, zeros};
-use super::iterate::{self, Pass};
+use super::indexing::reverse_prefixes;
 use super::quantize::{Quantized, dynamic_matmul};
 use super::slicing::equal_pieces;
-use super::{Operator, many, widen};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Node, shape_of};
+use super::widen;
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, many};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("GRU", |b, n| layer(b, n, Kind::Gru)),
@@ -92,11 +91,11 @@ impl Weights {
         let all = node.input(position)?;
         if b.dtype(all).is_float() {
             let all = b.transpose(all, 1, 2).and_then(|all| b.coerce(all, shape))?;
-            let values = select(b, all, 0, direction).and_then(|own| widen(b, own))?;
+            let values = b.index_axis(all, 0, direction).and_then(|own| widen(b, own))?;
             return Ok(Self { values, quantized: None });
         }
         let all = b.coerce(all, shape)?;
-        let mut own = |all| select(b, all, 0, direction);
+        let mut own = |all| b.index_axis(all, 0, direction);
         let (values, scale) = (own(all)?, own(node.input(6 + 2 * position)?)?);
         let zero = Some(own(node.input(7 + 2 * position)?)?)
             .filter(|&zero| b.as_uniform(zero).is_none_or(|zero| zero.bits() != 0));
@@ -269,7 +268,7 @@ fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
     for (direction, &backwards) in directions.iter().enumerate() {
         let own = |b: &mut Builder, all: Value, shape: &[Dim]| {
             let all = b.coerce(all, &[&[directions.len().into()], shape].concat())?;
-            select(b, all, 0, direction).and_then(|own| widen(b, own))
+            b.index_axis(all, 0, direction).and_then(|own| widen(b, own))
         };
         let reversed = |b: &mut Builder, x| match lengths {
             _ if !backwards => Ok(x),
@@ -299,7 +298,7 @@ fn layer(b: &mut Builder, node: &Node, kind: Kind) -> Result<Vec<Value>> {
             let shape = [batch.clone(), size.clone()];
             initial.push(match node.optional(at)? {
                 Some(all) => b.transpose(all, 0, time).and_then(|all| own(b, all, &shape))?,
-                None => zeros(b, b.dtype(x), &shape)?,
+                None => b.zeros(b.dtype(x), &shape)?,
             });
         }
         let activations = &activations[direction * defaults.len()..];

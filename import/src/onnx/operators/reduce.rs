@@ -2,14 +2,12 @@
 
 use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::{DType, Dim, Result, Scalar, Value};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::Pass;
+use tensorkiln_ops::{Builder, iterate, known, of};
 
-use super::indexing::zeros;
-use super::iterate::{self, Pass};
-use super::{One, Operator, as_float, one};
-use crate::onnx::formula::of;
-use crate::onnx::known;
-use crate::onnx::node::{Node, distinct_axes};
+use super::as_float;
+use crate::onnx::convert::node::{Node, distinct_axes};
+use crate::onnx::convert::operator::{One, Operator, one};
 
 const KNOWN_AXIS: &str = "`axis` must be known at load";
 
@@ -87,7 +85,7 @@ fn running(b: &mut Builder, node: &Node, reduction: Reduction) -> Result<Value> 
 fn log_cum_sum_exp(b: &mut Builder, x: Value, axis: usize) -> Result<Value> {
     let mut shape = b.shape(x);
     shape.remove(axis);
-    let initial = [b.full(Scalar::lowest(b.dtype(x)), &shape)?, zeros(b, b.dtype(x), &shape)?];
+    let initial = [b.full(Scalar::lowest(b.dtype(x)), &shape)?, b.zeros(b.dtype(x), &shape)?];
     let results = iterate::counted(b, &b.size(x, axis)?, &initial, &mut |b, at, carried| {
         let (next, peak, rest) =
             (of(iterate::element(b, x, axis, at)?), of(carried[0]), of(carried[1]));

@@ -6,18 +6,15 @@
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::limits::{MAX_SEQUENCE, MAX_TENSOR_BYTES};
 use tensorkiln_ir::{DType, Dim, Error, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::{Loop, Pass, prepend};
+use tensorkiln_ops::{Builder, known, of};
 
-use super::carry::{Lesson, carry, learning};
 use super::hidden::{empty_tensors, hiding_empty_axes};
-use super::indexing::zeros;
-use super::iterate::{Loop, Pass};
-use super::stack::{prepend, stated_size};
-use super::{Operator, nested};
 use crate::onnx::convert::Converter;
-use crate::onnx::formula::of;
-use crate::onnx::node::{Item, Node, items, tensors};
-use crate::onnx::{known, proto, tensor};
+use crate::onnx::convert::carry::{Lesson, carry, learning};
+use crate::onnx::convert::node::{Item, Node, items, tensors};
+use crate::onnx::convert::operator::{Operator, nested};
+use crate::onnx::file::{proto, tensor};
 
 pub(super) const OPERATORS: &[Operator] =
     &[nested("Loop", repeat).note("The body's condition counts even if the node has none")];
@@ -29,9 +26,16 @@ struct Repeat<'a, 'm> {
     stored: &'m proto::Node,
     body: &'m proto::Graph,
     looping: Loop<'a>,
+    /// The types that the file gives the stacked values.
+    declared: &'m [proto::ValueInfo],
     initial: &'a [Item],
     /// The number of its first pass.
     first: i64,
+}
+
+/// The numbers that a file states for a shape, with 0 for any other size, as in ONNX Runtime.
+fn stated_shape(declared: &proto::ValueInfo) -> Option<Vec<Dim>> {
+    Some(declared.axes()?.iter().map(|axis| axis.size.unwrap_or(0).max(0).into()).collect())
 }
 
 fn repeat<'m>(
@@ -41,7 +45,7 @@ fn repeat<'m>(
 ) -> Result<Vec<Item>> {
     let (body, start) = (node.graph("body")?, node.optional(1)?);
     let initial = node.items.read_all().get(2..).unwrap_or_default();
-    let Some(stated) = body.outputs.get(1 + initial.len()..) else {
+    let Some(declared) = body.outputs.get(1 + initial.len()..) else {
         bail!("the body yields fewer values than the loop carries");
     };
     // Exporters write the greatest integer for a loop that only its condition ends.
@@ -53,8 +57,9 @@ fn repeat<'m>(
         None => None,
     };
     let limit = limit.filter(|limit| limit.as_const().is_none_or(|limit| limit < MAX_TENSOR_BYTES));
-    let looping = Loop { limit: limit.as_ref(), start, stated };
-    let repeat = Repeat { stored: node.stored, body, looping, initial, first: 0 };
+    let stated = Vec::from_iter(declared.iter().map(stated_shape));
+    let looping = Loop { limit: limit.as_ref(), start, stated: &stated };
+    let repeat = Repeat { stored: node.stored, body, looping, declared, initial, first: 0 };
 
     // Only an outermost loop has passes written out, or the work would multiply with the depth.
     if !converter.passes.is_empty() {
@@ -154,13 +159,12 @@ impl<'m> Repeat<'_, 'm> {
     /// The results of no pass, and the fault `error` if there is one.
     fn without_passes(&self, b: &mut Builder, error: Error) -> Result<Vec<Item>> {
         let mut stacks = Vec::new();
-        for stated in self.looping.stated {
-            let dtype = stated.tensor().and_then(|ty| tensor::dtype(ty.element.into()).ok());
-            let axes = stated.axes().or(self.looping.never_runs(b).then_some(&[]));
+        for declared in self.declared {
+            let dtype = declared.tensor().and_then(|ty| tensor::dtype(ty.element.into()).ok());
+            let axes = stated_shape(declared).or(self.looping.never_runs(b).then(Vec::new));
             let Some((dtype, axes)) = dtype.zip(axes) else { return Err(error) };
-            let shape: Vec<Dim> =
-                [Dim::ZERO].into_iter().chain(axes.iter().map(stated_size)).collect();
-            stacks.push(zeros(b, dtype, &shape)?);
+            let shape: Vec<Dim> = [Dim::ZERO].into_iter().chain(axes).collect();
+            stacks.push(b.zeros(dtype, &shape)?);
         }
         let runs = self.looping.runs(b).and_then(|runs| known::truth(b, runs))?;
         b.require(Condition::Equal(runs, Dim::ZERO), error)?;
@@ -198,7 +202,7 @@ impl<'m> Repeat<'_, 'm> {
                 .iter()
                 .map(|size| if scope.owns(size) { Dim::ZERO } else { size.maximum(0) });
             let shape: Vec<Dim> = [Dim::ZERO].into_iter().chain(sizes).collect();
-            results.push(Item::Tensor(zeros(b, ty.dtype, &shape)?));
+            results.push(Item::Tensor(b.zeros(ty.dtype, &shape)?));
         }
         Ok(results)
     }

@@ -1,15 +1,13 @@
 //! `Resize` and `Upsample`, one axis at a time: a table of positions and weights, then gathers.
 
 use tensorkiln_ir::{Array, DType, Dim, Error, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, known, of};
 
-use super::indexing::select;
 use super::quantize::repeat_each;
 use super::sampling::cubic_weight;
-use super::{Operator, one, widen};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Node, distinct_axes};
+use super::widen;
+use crate::onnx::convert::node::{Node, distinct_axes};
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[one("Resize", resize), one("Upsample", resize)];
 
@@ -239,7 +237,8 @@ impl Stretch {
         };
         // A few taps are written out, so that the whole stays elementwise.
         let mut term = |tap: usize| {
-            let [positions, weights] = [positions, weights].map(|table| select(b, table, 0, tap));
+            let [positions, weights] =
+                [positions, weights].map(|table| b.index_axis(table, 0, tap));
             Ok::<_, Error>(of(self.take(b, x, &of(positions?))?) * weights?)
         };
         let first = term(0)?;

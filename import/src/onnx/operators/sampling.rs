@@ -1,15 +1,13 @@
 //! Reading an image between its pixels: grids and deformable convolution.
 
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, known, of};
 
 use super::conv::{require_kernel_shape, span, stated_sliding, with_bias};
-use super::indexing::select;
 use super::shape::spatial_shape;
-use super::{Operator, as_float, one, widen};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Node, shape_of};
+use super::{as_float, widen};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, one};
 
 const FEW_AXES: &str = "Up to 4 spatial axes";
 
@@ -124,7 +122,7 @@ fn grid_sample(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     let padding = node.choice("padding_mode", &["zeros", "border", "reflection"])?;
     let (aligned, mut axes) = (node.flag("align_corners", false)?, Vec::new());
     for (axis, size) in sizes.iter().enumerate() {
-        let unit = of(select(b, grid, last, sizes.len() - 1 - axis)?) + 1.0;
+        let unit = of(b.index_axis(grid, last, sizes.len() - 1 - axis)?) + 1.0;
         let at = if aligned { unit / 2.0 * (size - 1) } else { (unit * size - 1.0) / 2.0 };
         let confined = |tap: Tap| match padding {
             "zeros" => tap.zero_outside(size),
@@ -153,7 +151,7 @@ fn affine_grid(b: &mut Builder, node: &Node, theta: Value) -> Result<Value> {
         theta,
         &[vec![batch], vec![Dim::ONE; rank], vec![rank.into(), (rank + 1).into()]].concat(),
     )?;
-    let mut grid = select(b, theta, rank + 2, rank)?;
+    let mut grid = b.index_axis(theta, rank + 2, rank)?;
     for (axis, size) in sizes.iter().enumerate() {
         let steps = b.iota(size).and_then(|steps| b.along_axis(steps, axis, rank + 1))?;
         let steps = of(steps).cast(DType::F64) * 2.0;
@@ -161,7 +159,7 @@ fn affine_grid(b: &mut Builder, node: &Node, theta: Value) -> Result<Value> {
             true => steps / (size - 1).maximum(1) - 1.0,
             false => (steps + 1.0) / size - 1.0,
         };
-        let column = select(b, theta, rank + 2, rank - 1 - axis)?;
+        let column = b.index_axis(theta, rank + 2, rank - 1 - axis)?;
         grid = (of(grid) + unit.cast(b.dtype(theta)) * column).build(b)?;
     }
     Ok(grid)
@@ -190,7 +188,7 @@ fn deform_conv(b: &mut Builder, node: &Node, x: Value) -> Result<Value> {
     for (at, axis) in sliding.iter().enumerate() {
         let (tap, step) = (b.iota_along(&points, 2 + at)?, b.iota_along(&points, 2 + rank + at)?);
         let plain = of(tap) * axis.dilation + of(step) * axis.stride - &axis.padding.0;
-        let moved = plain.cast(dtype) + select(b, offsets, 2 + rank, at)?;
+        let moved = plain.cast(dtype) + b.index_axis(offsets, 2 + rank, at)?;
         axes.push(
             taps(b, &moved, 1)?.into_iter().map(|tap| tap.zero_outside(&sizes[at])).collect(),
         );

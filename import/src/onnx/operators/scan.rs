@@ -1,13 +1,13 @@
 //! `Scan`, as a native loop.
 
 use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::Pass;
+use tensorkiln_ops::{Builder, iterate};
 
 use super::hidden::hiding_empty_axes;
-use super::iterate::{self, Pass};
-use super::{Operator, nested};
 use crate::onnx::convert::Converter;
-use crate::onnx::node::{Item, Node, items, tensors};
+use crate::onnx::convert::node::{Item, Node, items, tensors};
+use crate::onnx::convert::operator::{Operator, nested};
 
 pub(super) const OPERATORS: &[Operator] =
     &[nested("Scan", scan).note("No `sequence_lens` (opset 8)")];

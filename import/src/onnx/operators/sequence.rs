@@ -1,25 +1,16 @@
 //! The operators on sequences and optionals. An optional exists only at import.
 
-mod split;
-mod store;
-mod value;
-
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{DType, Dim, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::{Loop, Pass};
+use tensorkiln_ops::{Builder, known, of};
 
-use self::split::Split;
-pub use self::store::{Element, Store};
-use self::value::LISTED_PIECES;
-pub use self::value::Sequence;
-use super::carry::{carry, learning};
-use super::iterate::{Loop, Pass};
 use super::slicing::pieces;
-use super::{Operator, item, nested, one};
 use crate::onnx::convert::Converter;
-use crate::onnx::formula::of;
-use crate::onnx::known;
-use crate::onnx::node::{Item, Node, tensors};
+use crate::onnx::convert::carry::{carry, learning};
+use crate::onnx::convert::node::{Item, Node, tensors};
+use crate::onnx::convert::operator::{Operator, item, nested, one};
+use crate::onnx::convert::sequence::{LISTED_PIECES, Sequence, Split};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("ConcatFromSequence", |b, n| {

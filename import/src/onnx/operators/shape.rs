@@ -1,13 +1,11 @@
 //! Operators that read a shape, or give the same elements another one.
 
 use tensorkiln_ir::{DType, Dim, Op, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, known, of};
 
-use super::{Operator, nested, one};
 use crate::onnx::convert::Converter;
-use crate::onnx::formula::of;
-use crate::onnx::known;
-use crate::onnx::node::{Item, Node, distinct_axes, missing, shape_of};
+use crate::onnx::convert::node::{Item, Node, distinct_axes, missing, shape_of};
+use crate::onnx::convert::operator::{Operator, nested, one};
 
 const KNOWN_AXES: &str = "`axes` must be known at load";
 

@@ -4,13 +4,12 @@ use std::f64::consts::TAU;
 
 use tensorkiln_ir::graph::{Condition, Window};
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, known, of};
 
+use super::as_float;
 use super::fourier::Complex;
-use super::{Operator, as_float, one};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Node, shape_of};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("BlackmanWindow", |b, n| window(b, n, [0.42, 0.5, 0.08])),

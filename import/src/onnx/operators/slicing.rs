@@ -3,12 +3,10 @@
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::limits::MAX_TENSOR_BYTES;
 use tensorkiln_ir::{Atom, DType, Dim, Op, Result, Symbol, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, known, of};
 
-use super::{Operator, many, one};
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Node, distinct_axes, missing};
+use crate::onnx::convert::node::{Node, distinct_axes, missing};
+use crate::onnx::convert::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("CenterCropPad", center_crop_pad),

@@ -5,12 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tensorkiln_ir::graph::Reduction;
 use tensorkiln_ir::limits::MAX_FOLDED_ELEMENTS;
 use tensorkiln_ir::{Array, DType, Dim, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, of};
 
-use super::indexing::zeros;
-use super::{Operator, one};
-use crate::onnx::formula::of;
-use crate::onnx::node::{Node, shape_of};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] =
     &[one("TfIdfVectorizer", tf_idf).note("Integer tokens only")];
@@ -101,7 +99,7 @@ fn tf_idf(b: &mut Builder, node: &Node) -> Result<Value> {
             counted.extend(grams.chunks(length).zip(own.iter().copied()));
         }
     }
-    let mut counts = zeros(b, DType::F32, &[batch, size.clone()])?;
+    let mut counts = b.zeros(DType::F32, &[batch, size.clone()])?;
     if !counted.is_empty() {
         counts = count(b, counts, tokens, &counted, skips as usize + 1)?;
     }

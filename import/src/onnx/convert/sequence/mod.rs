@@ -1,19 +1,19 @@
 //! A sequence in each of its forms, of which the plainest that will do is used.
 
+mod split;
+mod store;
+
 use std::rc::Rc;
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::limits::MAX_SEQUENCE;
 use tensorkiln_ir::{DType, Dim, Result, Value};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::iterate::{Pass, write};
+use tensorkiln_ops::{Builder, iterate, of};
 
-use super::split::Split;
-use super::{Element, Store};
-use crate::onnx::formula::of;
-use crate::onnx::node::distinct_axes;
-use crate::onnx::operators::indexing::zeros;
-use crate::onnx::operators::iterate::{self, Pass};
-use crate::onnx::operators::stack::write;
+pub use self::split::Split;
+pub use self::store::{Element, Store};
+use crate::onnx::convert::node::distinct_axes;
 
 /// Up to this many pieces of a tensor are written out as a list. A loop goes through more.
 pub const LISTED_PIECES: usize = 64;
@@ -156,7 +156,7 @@ impl Sequence {
             }
             _ => &shape[axis] * &length,
         };
-        let initial = [zeros(b, element.dtype, &shape)?, b.scalar(DType::I64, 0.0)?];
+        let initial = [b.zeros(element.dtype, &shape)?, b.scalar(DType::I64, 0.0)?];
         let results = iterate::counted(b, &length, &initial, &mut |b, at, carried| {
             let (x, start, mut shape) =
                 (part(b, at)?, b.define_size(carried[1], None)?, shape.clone());

@@ -2,11 +2,9 @@
 
 use tensorkiln_ir::graph::{Condition, Reduction};
 use tensorkiln_ir::{Dim, Result, Value};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, iterate, of};
 
 use super::Element;
-use crate::onnx::formula::of;
-use crate::onnx::operators::iterate;
 
 #[derive(Clone)]
 pub struct Split {

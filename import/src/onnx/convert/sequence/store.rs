@@ -4,12 +4,8 @@
 //! shape it has, so adding or removing one at either end moves no other.
 
 use tensorkiln_ir::{DType, Dim, Result, TensorType, Value, ensure};
-use tensorkiln_ops::Builder;
-
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::operators::indexing::{select, zeros};
-use crate::onnx::operators::stack::{append, reserve, write};
+use tensorkiln_ops::iterate::{append, reserve, write};
+use tensorkiln_ops::{Builder, Formula, known, of};
 
 /// What all the tensors of a sequence have in common.
 #[derive(Clone, PartialEq)]
@@ -62,7 +58,7 @@ pub struct Store {
 /// A copy of `x` that is made here and now. A view would be read where it is used, which may be
 /// after its buffer is next written, and then that write could not be in place.
 fn copied(b: &mut Builder, x: Value) -> Result<Value> {
-    let empty = zeros(b, b.dtype(x), &b.shape(x))?;
+    let empty = b.zeros(b.dtype(x), &b.shape(x))?;
     write(b, empty, x, 0, &Dim::ZERO)
 }
 
@@ -82,7 +78,7 @@ impl Store {
         }
         let shape = [all.len().max(1), 1 + element.sizes.len()].map(Dim::from);
         let (data, table) = match all {
-            [] => (zeros(b, element.dtype, &[Dim::ZERO])?, zeros(b, DType::I64, &shape)?),
+            [] => (b.zeros(element.dtype, &[Dim::ZERO])?, b.zeros(DType::I64, &shape)?),
             _ => (b.concat(&flat, 0)?, b.sizes(&rows).and_then(|rows| b.reshape(rows, &shape))?),
         };
         let first = b.scalar(DType::I64, 0.0)?;
@@ -112,7 +108,7 @@ impl Store {
 
     pub fn at(&self, b: &mut Builder, position: &Dim) -> Result<Value> {
         let row = self.rows(b, of(position))?;
-        let mut entry = |at: usize| select(b, row, 0, at).and_then(|x| b.define_size(x, None));
+        let mut entry = |at: usize| b.index_axis(row, 0, at).and_then(|x| b.define_size(x, None));
         let start = entry(0)?;
         let sizes = (1..).zip(&self.element.sizes);
         let shape = sizes.map(|(at, size)| size.clone().map_or_else(|| entry(at), Ok));
@@ -124,7 +120,7 @@ impl Store {
     /// The sum of the elements' sizes along an axis.
     pub fn total(&self, b: &mut Builder, axis: usize) -> Result<Dim> {
         let rows = b.iota(&self.length).and_then(|all| self.rows(b, of(all)))?;
-        let total = select(b, rows, 1, 1 + axis).and_then(|sizes| b.sum(sizes, &[0], false))?;
+        let total = b.index_axis(rows, 1, 1 + axis).and_then(|sizes| b.sum(sizes, &[0], false))?;
         b.define_size(total, None)
     }
 

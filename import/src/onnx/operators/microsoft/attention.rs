@@ -2,20 +2,17 @@
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, known, of};
 
 use super::fused::plus;
 use super::require_off;
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Node, shape_of};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, many};
 use crate::onnx::operators::attention::{
     join_heads, per_entry, positions, scores, split_heads, weighted,
 };
-use crate::onnx::operators::indexing::select;
 use crate::onnx::operators::quantize::{Quantized, scaled_matmul};
 use crate::onnx::operators::slicing::pieces;
-use crate::onnx::operators::{Operator, many};
 
 pub const OPERATORS: &[Operator] = &[
     many("Attention", attention).note("No rotary embedding, shared cache buffer or 4-axis mask"),
@@ -112,7 +109,7 @@ fn self_attention(
     if let Some(past) = past {
         before = b.size(past, 3)?;
         for (which, part) in parts[1..].iter_mut().enumerate() {
-            *part = select(b, past, 0, which).and_then(|past| b.concat(&[past, *part], 2))?;
+            *part = b.index_axis(past, 0, which).and_then(|past| b.concat(&[past, *part], 2))?;
         }
     }
     let mut outputs = vec![attend(b, node, parts, mask_and_bias, &before)?];
@@ -128,7 +125,7 @@ fn multi_head(b: &mut Builder, node: &Node) -> Result<Vec<Value>> {
         let packed = (0..=which).find(|&at| node.input(at).is_ok_and(|x| b.rank(x) == 5));
         let source = node.input(packed.unwrap_or(which))?;
         *part = match packed {
-            Some(at) => select(b, source, 3, which - at).and_then(|x| b.transpose(x, 1, 2))?,
+            Some(at) => b.index_axis(source, 3, which - at).and_then(|x| b.transpose(x, 1, 2))?,
             None if b.rank(source) == 4 => source,
             None => split_heads(b, source, heads)?,
         };

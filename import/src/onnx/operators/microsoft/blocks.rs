@@ -2,15 +2,15 @@
 
 use tensorkiln_ir::encoding::{NBits, ZeroPoint};
 use tensorkiln_ir::{Array, DType, Dim, Encoding, Op, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, of};
 
 use super::fused::plus;
 use super::require_off;
-use crate::onnx::formula::of;
-use crate::onnx::node::{Item, Node};
+use crate::onnx::convert::node::{Item, Node};
+use crate::onnx::convert::operator::{Operator, one};
 use crate::onnx::operators::product::transposed;
 use crate::onnx::operators::quantize::repeat_each;
-use crate::onnx::operators::{Operator, one, widen, working_type};
+use crate::onnx::operators::{widen, working_type};
 
 pub const OPERATORS: &[Operator] = &[
     one("GatherBlockQuantized", gather).note("Integers"),

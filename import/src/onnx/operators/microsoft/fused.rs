@@ -1,16 +1,15 @@
 //! Activations, norms and products with their neighbours fused in.
 
 use tensorkiln_ir::{DType, Result, Value};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, of};
 
-use crate::onnx::formula::of;
-use crate::onnx::node::{Node, shape_of};
-use crate::onnx::operators::indexing::zeros;
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, many, one};
 use crate::onnx::operators::normalize::{affine, normalized};
 use crate::onnx::operators::product::{gemm, transposed};
 use crate::onnx::operators::quantize::Quantized;
 use crate::onnx::operators::recurrent::Activation;
-use crate::onnx::operators::{Operator, as_float, conv, many, one, widen};
+use crate::onnx::operators::{as_float, conv, widen};
 
 pub const OPERATORS: &[Operator] = &[
     one("BiasGelu", |b, n| biased(b, n, Builder::gelu)),
@@ -87,7 +86,7 @@ fn embed_norm(b: &mut Builder, node: &Node, quantized: bool) -> Result<Vec<Value
         Some(mask) => {
             of(mask).eq(1).cast(DType::I32).build(b).and_then(|ones| b.sum(ones, &[1], false))?
         }
-        None => zeros(b, DType::I32, &[batch])?,
+        None => b.zeros(DType::I32, &[batch])?,
     };
     Ok(vec![b.cast(result, dtype)?, lengths, b.cast(sum, dtype)?])
 }

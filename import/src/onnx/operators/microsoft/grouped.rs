@@ -2,20 +2,18 @@
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{DType, Dim, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, Formula, known, of};
 
 use super::fused::plus;
 use super::require_off;
 use super::rotary::angles;
-use crate::onnx::formula::{Formula, of};
-use crate::onnx::known;
-use crate::onnx::node::{Node, shape_of};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, many};
 use crate::onnx::operators::attention::{
     join_heads, per_entry, rotate, scores, soft_capped, split_heads, weighted,
 };
-use crate::onnx::operators::indexing::zeros;
 use crate::onnx::operators::slicing::pieces;
-use crate::onnx::operators::{Operator, many, widen};
+use crate::onnx::operators::widen;
 
 pub const OPERATORS: &[Operator] = &[
     // These concern only the norms' weights and the output of scores, which are refused.
@@ -72,7 +70,7 @@ impl Layout {
         let fits = Condition::Equal(&count * &count, &count * length);
         b.require(fits, "there must be a key and a value for each query, or none")?;
         let empty = [batch.clone(), heads.clone(), Dim::ZERO, width];
-        let past = past.map_or_else(|| zeros(b, b.dtype(new), &empty), Ok)?;
+        let past = past.map_or_else(|| b.zeros(b.dtype(new), &empty), Ok)?;
         let cache =
             b.pad(past, 2, &Dim::ZERO, &(&self.total - b.size(past, 2)?).maximum(0), 0.0)?;
         let kept = of(&count).eq(0).select(&self.lengths, &self.before).build(b)?;

@@ -9,7 +9,7 @@ pub(super) mod rotary;
 
 use tensorkiln_ir::{Result, ensure};
 
-use crate::onnx::node::Node;
+use crate::onnx::convert::node::Node;
 
 /// Refuses the features that these attributes switch on, with anything but 0 or `NONE`.
 fn require_off(node: &Node, names: &[&str]) -> Result<()> {

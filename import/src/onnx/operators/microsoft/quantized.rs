@@ -2,16 +2,14 @@
 
 use tensorkiln_ir::graph::Binary;
 use tensorkiln_ir::{DType, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, of};
 
 use super::fused::plus;
-use crate::onnx::formula::of;
-use crate::onnx::node::Node;
+use crate::onnx::convert::node::Node;
+use crate::onnx::convert::operator::{Operator, many, one};
 use crate::onnx::operators::product::transposed;
-use crate::onnx::operators::quantize::{
-    self, Quantized, integer_matmul, requantize, scaled_matmul,
-};
-use crate::onnx::operators::{Operator, activation, many, one, pool, recurrent};
+use crate::onnx::operators::quantize::{Quantized, integer_matmul, requantize, scaled_matmul};
+use crate::onnx::operators::{activation, pool, quantize, recurrent};
 
 pub const OPERATORS: &[Operator] = &[
     one("DequantizeLinear", quantize::dequantize),

@@ -2,12 +2,12 @@
 
 use tensorkiln_ir::graph::Condition;
 use tensorkiln_ir::{Dim, Result, Value, ensure};
-use tensorkiln_ops::Builder;
+use tensorkiln_ops::{Builder, known};
 
-use crate::onnx::known;
-use crate::onnx::node::{Node, shape_of};
+use crate::onnx::convert::node::{Node, shape_of};
+use crate::onnx::convert::operator::{Operator, one};
+use crate::onnx::operators::as_float;
 use crate::onnx::operators::attention::{join_heads, rotate, rows_at, split_heads, stating_heads};
-use crate::onnx::operators::{Operator, as_float, one};
 
 pub const OPERATORS: &[Operator] = &[
     // ONNX Runtime applies no scale, and packed batching only lets a sequence outgrow the tables.
