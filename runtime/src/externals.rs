@@ -25,6 +25,23 @@ c_functions! {
     sqrtf tanf tanhf truncf
 }
 
+/// MinGW's own reduce their argument by too few digits of pi.
+#[cfg(all(windows, target_env = "gnu"))]
+fn circular(name: &str) -> Option<*const u8> {
+    macro_rules! choose {
+        ($($function:ident: $ty:ty),*) => {$(
+            extern "C" fn $function(x: $ty) -> $ty {
+                libm::$function(x)
+            }
+            if name == stringify!($function) {
+                return Some($function as *const u8);
+            }
+        )*};
+    }
+    choose!(sin: f64, cos: f64, tan: f64, sinf: f32, cosf: f32, tanf: f32);
+    None
+}
+
 /// The address of a function of the C library.
 pub fn resolve_external(name: &str) -> Option<*const u8> {
     /// In process, the runtime asks the processor itself.
@@ -42,6 +59,8 @@ pub fn resolve_external(name: &str) -> Option<*const u8> {
             }
             Some(___chkstk_ms as *const u8)
         }
+        #[cfg(all(windows, target_env = "gnu"))]
+        "sin" | "cos" | "tan" | "sinf" | "cosf" | "tanf" => circular(name),
         _ => c_function(name),
     }
 }

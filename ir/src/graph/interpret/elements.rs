@@ -33,9 +33,10 @@ impl Unary {
             Self::Tanh => f64::tanh,
             Self::Sigmoid => |x| x.min(0.0).exp() / (1.0 + (-x.abs()).exp()),
             Self::Erf => libm::erf,
-            Self::Sin => f64::sin,
-            Self::Cos => f64::cos,
-            Self::Tan => f64::tan,
+            // MinGW's own lose digits near their roots.
+            Self::Sin => libm::sin,
+            Self::Cos => libm::cos,
+            Self::Tan => libm::tan,
             Self::Asin => f64::asin,
             Self::Acos => f64::acos,
             Self::Atan => f64::atan,
