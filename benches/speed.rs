@@ -77,6 +77,33 @@ fn integer_layer() -> Result<(Graph, Tensor)> {
     Ok((internal::graph_from_ir(b.finish())?, Tensor::normal(&[256, 512], 0)))
 }
 
+/// 500 trees of depth 6 on 1,000 rows. If they are `oblivious`, each asks one question a level.
+fn trees(oblivious: bool) -> Result<(Graph, Tensor)> {
+    use tensorkiln_ir::graph::Reduction;
+    use tensorkiln_ir::{DType, TensorType};
+    let mut forest = tensorkiln_ops::ForestBuilder::new(DType::F32, 1, Reduction::Sum);
+    let mut numbers = Tensor::normal(&[500 * 256], 1).to_vec::<f32>()?.into_iter().map(f64::from);
+    let mut next = || numbers.next().unwrap_or(0.0);
+    let mut tree = |_| {
+        let mut nodes = Vec::from_iter((0..64).map(|_| forest.leaf(&mut [(0, next())])));
+        while nodes.len() > 1 {
+            let of_level = next();
+            let mut split = |pair: &[_]| {
+                let bound = if oblivious { of_level } else { next() };
+                let question = tensorkiln_ops::Question::AtMost(bound);
+                forest.split((bound.abs() * 1e4) as u32 % 40, question, false, [pair[0], pair[1]])
+            };
+            nodes = nodes.chunks(2).map(&mut split).collect();
+        }
+        nodes[0]
+    };
+    let (roots, mut b) = ((0..500).map(&mut tree).collect(), tensorkiln_ops::Builder::new());
+    let x = b.input("x", TensorType::new(DType::F32, [1000, 40]))?;
+    let y = b.forest(forest.finish(roots)?, x)?;
+    b.output("y", y);
+    Ok((internal::graph_from_ir(b.finish())?, Tensor::normal(&[1000, 40], 0)))
+}
+
 fn back_ends(criterion: &mut Criterion) {
     let cases = [
         ("tiny/mlp", case(&[1, 16], |x| linear(&linear(x, 32, 1).tanh(), 4, 2))),
@@ -97,6 +124,8 @@ fn back_ends(criterion: &mut Criterion) {
         ("operator/half", case(&[1_000_000], |x| x.cast(DType::F16).cast(DType::F32))),
         ("operator/power", case(&[300_000], |x| x.abs().pow(2.2))),
         ("operator/exp_f64", case(&[300_000], |x| x.cast(DType::F64).exp().cast(DType::F32))),
+        ("tabular/trees", trees(false).unwrap()),
+        ("tabular/oblivious", trees(true).unwrap()),
         ("model/encoder", case(&[128, 384], |x| (0..2).fold(x.clone(), encoder_layer))),
         ("model/mobile", case(&[1, 24, 56, 56], inverted_block)),
         ("model/resnet", case(&[1, 64, 56, 56], |x| (0..2).fold(x.clone(), residual_block))),

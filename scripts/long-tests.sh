@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The tests that take too long for CI. Name some to run only those.
 #
-#   scripts/long-tests.sh [random] [encoder] [lifetimes] [emulated] [avx512] [platforms] [fuzz] [release]
+#   scripts/long-tests.sh [random] [encoder] [lifetimes] [emulated] [avx512] [platforms] [exports] [fuzz] [release]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -30,6 +30,17 @@ avx512() {
 
 platforms() {
     scripts/platform-tests.sh
+}
+
+exports() {
+    local venv="${XDG_CACHE_HOME:-$HOME/.cache}/tensorkiln-ci/exports"
+    [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet scikit-learn skl2onnx xgboost-cpu lightgbm onnxmltools catboost pandas
+    cargo build --release --features llvm
+    for backend in cranelift llvm; do
+        ORT_DISABLE_TELEMETRY=1 "$venv/bin/python" -B tests/onnx/exports.py \
+            "${CARGO_TARGET_DIR:-target}/release/tensorkiln" --backend "$backend" --no-cache
+    done
 }
 
 # Each target starts from the committed samples, and from whatever is in fuzz/corpus/TARGET.
@@ -88,11 +99,11 @@ release() {
     fi
 }
 
-(($#)) || set -- random encoder lifetimes emulated avx512 platforms fuzz release
+(($#)) || set -- random encoder lifetimes emulated avx512 platforms exports fuzz release
 scripts/install-dependencies.sh
 for name in "$@"; do
     case $name in
-    random | encoder | lifetimes | emulated | avx512 | platforms | fuzz | release) "$name" ;;
+    random | encoder | lifetimes | emulated | avx512 | platforms | exports | fuzz | release) "$name" ;;
     *) echo "there is no long test called $name" >&2 && exit 2 ;;
     esac
 done

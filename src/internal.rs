@@ -35,6 +35,11 @@ pub fn dtype(dtype: ir::DType) -> DType {
     DType::from_ir(dtype)
 }
 
+/// The inverse of [`dtype`].
+pub fn ir_dtype(dtype: DType) -> ir::DType {
+    dtype.to_ir()
+}
+
 /// The public form of a size.
 pub fn dim(size: &ir::Dim) -> Dim {
     Dim::from_ir(size)

@@ -50,7 +50,7 @@ pub use function::{
     Action, CompiledFunction, KernelCall, KernelFn, Runner, Sequence, State, jit, jit_with,
     try_jit, try_jit_with,
 };
-pub use graph::{Graph, LoadOptions, Port};
+pub use graph::{Graph, Label, LoadOptions, Port};
 pub use half::{bf16, f16};
 pub use options::{Backend, Options};
 pub use tensor::shape::{Axes, Dim, IntoShape, TensorType};

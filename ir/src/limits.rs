@@ -36,3 +36,9 @@ pub const MAX_SEQUENCE: usize = 1 << 13;
 
 /// In a batch-invariant program, so many zeros before a sum's terms do not change its bits.
 pub const SUM_ALIGNMENT: usize = 128;
+
+/// The most roots, splits, leaves and votes of one ensemble of trees, together.
+pub const MAX_FOREST_NODES: usize = 1 << 28;
+
+/// The most columns that an ensemble of trees reads, and the most targets that it gives.
+pub const MAX_FOREST_WIDTH: usize = 1 << 24;

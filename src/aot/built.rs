@@ -78,14 +78,12 @@ impl BuiltModel {
             .iter()
             .map(|call| Ok(EnvFunc::get(&call.name)?.binding()));
         let ports = |ports: &[(String, ir::TensorType)]| {
-            ports.iter().map(|(name, ty)| Port::new(name, ty)).collect()
+            Vec::from_iter(ports.iter().map(|(name, ty)| Port::new(name, ty)))
         };
-        Ok(Self {
-            functions: functions.collect::<Result<_>>()?,
-            inputs: ports(&executable.signature().inputs),
-            outputs: ports(&executable.signature().outputs),
-            executable,
-        })
+        let signature = executable.signature();
+        let (mut inputs, mut outputs) = (ports(&signature.inputs), ports(&signature.outputs));
+        Port::explain(signature.legend.as_ref(), &mut inputs, &mut outputs);
+        Ok(Self { functions: functions.collect::<Result<_>>()?, inputs, outputs, executable })
     }
 
     /// The inputs, in order.

@@ -188,13 +188,23 @@ impl ModelFile {
 
     /// The inputs as the file declares them.
     pub fn inputs(&self) -> Result<Vec<onnx::Input>> {
-        let declared = |port: &Port| {
+        let declared = |graph: &Graph, port: &Port| {
             let ir::TensorType { dtype, shape } = port.ty.to_ir()?;
-            Ok(onnx::Input { name: port.name.clone(), dtype, shape: Some(shape) })
+            let meaning = graph.ir.legend.as_ref().and_then(|legend| legend.inputs.get(&port.name));
+            let meaning = meaning.cloned().unwrap_or_default();
+            Ok(onnx::Input { name: port.name.clone(), dtype, shape: Some(shape), meaning })
         };
         match self {
             Self::Onnx(model) => Ok(model.inputs()?),
-            Self::Saved(graph) => graph.inputs.iter().map(declared).collect(),
+            Self::Saved(graph) => graph.inputs.iter().map(|port| declared(graph, port)).collect(),
+        }
+    }
+
+    /// The texts that the model knows.
+    pub fn vocabulary(&self) -> Option<&ir::Vocabulary> {
+        match self {
+            Self::Onnx(model) => Some(model.vocabulary()),
+            Self::Saved(graph) => graph.ir.legend.as_ref().map(|legend| &legend.vocabulary),
         }
     }
 

@@ -2,53 +2,20 @@
 
 mod defaults;
 mod load;
+mod port;
 mod saved;
 
 use std::fmt;
 use std::sync::Arc;
 
-pub use load::LoadOptions;
-pub use load::ModelFile;
+pub use load::{LoadOptions, ModelFile};
+pub use port::{Label, Port};
 use tensorkiln_ir::graph::State;
 use tensorkiln_ir::{self as ir, ensure};
 use tensorkiln_ops::Builder;
 
 use crate::tensor::Binding;
-use crate::{DType, Dim, EnvFunc, Error, Result, Tensor, TensorType};
-
-/// An input or an output of a [`Graph`]. It prints as `name: f32[batch, 3]`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Port {
-    name: String,
-    ty: TensorType,
-}
-
-impl Port {
-    pub(crate) fn new(name: &str, ty: &ir::TensorType) -> Self {
-        Self { name: name.to_owned(), ty: TensorType::from_ir(ty) }
-    }
-
-    /// Its name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The type of its elements.
-    pub fn dtype(&self) -> DType {
-        self.ty.dtype()
-    }
-
-    /// The size of each axis. For an input, each is fixed or named.
-    pub fn shape(&self) -> &[Dim] {
-        self.ty.shape()
-    }
-}
-
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.name.escape_debug(), self.ty)
-    }
-}
+use crate::{EnvFunc, Error, Result, Tensor};
 
 /// A function from tensors to tensors, with its weights and its state. Cloning one shares them.
 ///
@@ -85,11 +52,13 @@ impl Graph {
     pub(crate) fn new(graph: ir::Graph, state: Vec<Tensor>, functions: Vec<Binding>) -> Self {
         let ports = |all: &[ir::graph::Port]| {
             let port = |port: &ir::graph::Port| Port::new(&port.name, &graph[port.value].ty);
-            all[..all.len() - state.len()].iter().map(port).collect()
+            all[..all.len() - state.len()].iter().map(port).collect::<Vec<_>>()
         };
+        let (mut inputs, mut outputs) = (ports(&graph.inputs), ports(&graph.outputs));
+        Port::explain(graph.legend.as_ref(), &mut inputs, &mut outputs);
         Self {
-            inputs: ports(&graph.inputs),
-            outputs: ports(&graph.outputs),
+            inputs,
+            outputs,
             ir: Arc::new(graph),
             state,
             functions,
@@ -274,7 +243,7 @@ impl Graph {
             builder.output(name, value);
         }
         let mut graph = builder.finish();
-        graph.metadata = self.ir.metadata.clone();
+        (graph.metadata, graph.legend) = (self.ir.metadata.clone(), self.ir.legend.clone());
         Ok(Self::new(graph, state, self.functions.clone()))
     }
 }

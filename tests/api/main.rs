@@ -6,6 +6,8 @@ mod cli;
 mod cli_files;
 #[cfg(feature = "cli")]
 mod cli_profiles;
+#[cfg(feature = "cli")]
+mod cli_tables;
 mod env_funcs;
 mod faults;
 mod files;
@@ -17,6 +19,7 @@ mod language;
 mod onnx;
 mod random;
 mod state;
+mod tabular;
 mod trees;
 
 use tensorkiln::{Result, Tensor};

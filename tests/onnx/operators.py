@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tabular
 import onnx
 from cases import RANDOM, Case, feeds, model, write
 from control import long_transforms, ranks, sequences, slices, small_pools
@@ -282,6 +283,7 @@ if __name__ == "__main__":
     families = [convolutions, pools, resizes, movements, signals, recurrences, loops, integers]
     families += [n_grams, attentions, grouped_queries, cross_attentions, partial_rotations]
     families += [bit_products, block_gathers, quantized_encoders]
+    families += [tabular.preparations, tabular.linear_models, tabular.machines, tabular.trees]
     for family in [*families, sequences, slices, ranks, small_pools, long_transforms]:
         for number, (name, graph, sizes) in enumerate(family()):
             write(

@@ -4,6 +4,7 @@ pub mod blocks;
 pub mod convolution;
 mod depthwise;
 mod few_rows;
+pub mod forest;
 pub mod loops;
 pub mod product;
 mod row_block;
@@ -50,6 +51,7 @@ pub fn operator(graph: &Graph, value: Value, layout: &Layout) -> Option<Box<dyn 
         private::<blocks::QuantizeRows>,
         private::<blocks::BlockMatMul>,
         private::<sort::TopPositions>,
+        private::<forest::PackedForest>,
     ];
     match &graph[value].op {
         Op::MatMul { .. } if few_rows::takes(graph, value) => {

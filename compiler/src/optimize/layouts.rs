@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use tensorkiln_ir::{Graph, Op, Result};
 
 use crate::kernels::convolution::Convolution;
-use crate::kernels::{convolve, product};
+use crate::kernels::{convolve, forest, product};
 use crate::layout::Layout;
 use crate::rewrite::{if_any_node, rewrite};
 
@@ -45,14 +45,22 @@ fn lay_out(graph: &Graph, layout: &Layout, strict: bool) -> Result<Graph> {
     })
 }
 
-/// `graph` with the weights of its products in panels.
+/// `graph` with the weights of its products in panels, and its trees in tables.
 pub fn pack_weights<'a>(graph: &'a Graph, layout: &Layout) -> Result<Cow<'a, Graph>> {
-    if_any_node(graph, |_, node| matches!(node.op, Op::MatMul { .. }), |graph| pack(graph, layout))
+    if_any_node(
+        graph,
+        |_, node| matches!(node.op, Op::MatMul { .. } | Op::Forest(_)),
+        |graph| pack(graph, layout),
+    )
 }
 
 fn pack(graph: &Graph, layout: &Layout) -> Result<Graph> {
-    rewrite(graph, &|body| pack(body, layout), &mut |new, old, operands| {
-        let (Op::MatMul { .. }, &[a, b]) = (&graph[old].op, operands) else { return Ok(None) };
-        product::pack(new, layout, [a, b], &graph[old].ty)
+    rewrite(graph, &|body| pack(body, layout), &mut |new, old, operands| match (
+        &graph[old].op,
+        operands,
+    ) {
+        (Op::MatMul { .. }, &[a, b]) => product::pack(new, layout, [a, b], &graph[old].ty),
+        (Op::Forest(trees), &[x]) => forest::pack(new, trees, x).map(Some),
+        _ => Ok(None),
     })
 }

@@ -41,8 +41,13 @@ pub fn schedule(bound: &Bound, lowered: Lowered, options: &Options) -> Program {
         ports.iter().map(|port| (port.name.clone(), graph[port.value].ty.clone())).collect()
     };
     let (inputs, outputs) = (typed(&graph.inputs), typed(&graph.outputs));
-    let signature =
-        Signature { inputs, outputs, sizes: graph.input_sizes(), states: graph.states.clone() };
+    let signature = Signature {
+        inputs,
+        outputs,
+        sizes: graph.input_sizes(),
+        states: graph.states.clone(),
+        legend: None,
+    };
     let (params, blobs) = (params.clone(), blobs.clone());
     let program =
         Program { signature: signature.clone(), module, params, blobs, ..Program::default() };

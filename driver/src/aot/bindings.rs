@@ -155,6 +155,7 @@ pub(super) fn text(program: &Program, name: &str) -> Result<String> {
         ),
     ];
     let code = replacements.iter().fold(code, |code, (mark, text)| code.replace(mark, text));
+    let code = code + &super::legend::in_rust(signature);
     // An included file can have no attributes of its own, and a crate may use any part of this.
     Ok(format!(
         "// The interface of the model `{name}`, written by tensorkiln.\n\npub use generated::*;\n\n\

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tensorkiln_ir::graph::{HostCall, State};
 use tensorkiln_ir::program::Signature;
-use tensorkiln_ir::{DType, Dim, Error, Program, Result, Symbol, TensorType};
+use tensorkiln_ir::{DType, Dim, Error, Legend, Program, Result, Symbol, TensorType};
 use tensorkiln_runtime::Metadata;
 
 use super::request::Request;
@@ -33,6 +33,8 @@ pub(super) struct Description {
     faults: Vec<String>,
     #[serde(default)]
     random: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    legend: Option<Arc<Legend>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -115,7 +117,7 @@ impl Description {
         variants: &[Variant],
         blobs: Vec<BlobEntry>,
     ) -> Self {
-        let Signature { inputs, outputs, sizes, states } = &program.signature;
+        let Signature { inputs, outputs, sizes, states, legend } = &program.signature;
         let least = variants[variants.len() - 1].isa;
         let variants = variants.iter().filter(|variant| !variant.prefix.is_empty());
         let variants =
@@ -149,6 +151,7 @@ impl Description {
             env_funcs: env_funcs.collect(),
             faults: program.faults.clone(),
             random: program.is_random,
+            legend: legend.clone(),
         }
     }
 
@@ -170,6 +173,7 @@ impl Description {
                 outputs: ports(&self.outputs)?,
                 sizes: self.sizes.iter().map(|name| Symbol::new(name)).collect(),
                 states: states.collect(),
+                legend: self.legend.clone(),
             },
             faults: self.faults.clone(),
             host_calls: host_calls.collect(),

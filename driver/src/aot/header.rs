@@ -4,6 +4,7 @@ use tensorkiln_ir::program::Place;
 use tensorkiln_ir::{Program, TensorType};
 
 use super::interface::REFUSALS;
+use super::legend;
 use super::params::Placement;
 use super::request::Request;
 use super::variants::Variant;
@@ -89,7 +90,7 @@ pub(super) fn text(
             request.name
         ),
     };
-    include_str!("template.h")
+    let text = include_str!("template.h")
         .replace("@name@", request.name)
         .replace("@NAME@", &request.name.to_ascii_uppercase())
         .replace("@target@", &request.machine.triple.to_string())
@@ -99,7 +100,8 @@ pub(super) fn text(
         .replace("@outputs@", &signature.outputs.len().to_string())
         .replace("@dims@", &signature.sizes.len().to_string())
         .replace("@params_bytes@", &placement.header.length.to_string())
-        .replace("@params@", &params)
-        // Last, since it holds the user's text.
-        .replace("@summary@", &summary(program))
+        .replace("@params@", &params);
+    // Last, since these hold the user's text, which may look like a mark.
+    let (before, after) = text.split_once("@legend@").unwrap_or((&text, ""));
+    before.replace("@summary@", &summary(program)) + &legend::in_c(request.name, signature) + after
 }

@@ -10,6 +10,7 @@ mod dispatch;
 mod files;
 mod header;
 mod interface;
+mod legend;
 mod load;
 mod machine;
 mod params;
@@ -64,7 +65,8 @@ pub fn build(graph: &Graph, request: &Request) -> Result<Artifacts> {
     let threads = pool::default_threads();
     let programs = lower_for_each(threads, graph, &targets, &options, &|_, _| {})?;
     let programs = machine.cpus.iter().map(|cpu| cpu.isa).zip(programs).collect();
-    let (program, variants) = variants::split(programs)?;
+    let (mut program, variants) = variants::split(programs)?;
+    program.signature.legend = graph.legend.clone();
 
     let (params, placement) = tracing::info_span!("pack_weights").in_scope(|| {
         let mut blobs = Blobs::plan(&program.blobs, None)?;

@@ -80,7 +80,7 @@ typedef struct tk_host {
 #define @NAME@_OUTPUT_COUNT @outputs@
 #define @NAME@_DIM_COUNT @dims@
 #define @NAME@_PARAMS_BYTES @params_bytes@
-
+@legend@
 /* Whether this processor can run the model. If not, @name@_run gives TK_ERROR_PROCESSOR. */
 int @name@_supported(void);
 

@@ -4,11 +4,10 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensorkiln_ir::{Array, Dim, Error, Graph, Result, TensorType, bail, ensure};
+use tensorkiln_ir::{Array, Dim, Error, Graph, Legend, Meaning, Result, TensorType, bail, ensure};
 use tensorkiln_ops::Builder;
 
-use super::convert::node::Item;
-use super::convert::{Converter, Meaning};
+use super::convert::{Converter, Definition, text};
 use super::file::names::{label, operator_name};
 use super::file::order::{plan, subgraphs};
 use super::file::{Input, Model, Options, proto};
@@ -31,26 +30,41 @@ impl Model {
         self.check_names(&inputs, options)?;
         let constants: FxHashMap<&str, &Array> =
             options.constants.iter().map(|(name, array)| (&**name, array)).collect();
-        let mut names = FxHashSet::default();
+        let (mut names, mut legend) = (FxHashSet::default(), Legend::default());
+        let mut meanings = FxHashMap::default();
         for input in &inputs {
             let name = &*input.name;
             ensure!(names.insert(name), "two inputs are named {name:?}");
             if let Some(array) = constants.get(name) {
                 check_constant(input, array, options)?;
+                meanings.insert(name, input.meaning.clone());
             } else if options.outputs.is_none() || plan.read.contains(name) {
-                given.push((name, Item::Tensor(b.input(name, input_type(input, options)?)?)));
+                let value = b.input(name, input_type(input, options)?)?;
+                given.push((name, text::from_edge(value, &input.meaning)));
+                if input.meaning != Meaning::default() {
+                    legend.inputs.insert(name.to_owned(), input.meaning.clone());
+                }
             }
         }
         for (name, array) in &options.constants {
             b.set_origin(format!("input {name:?}"));
-            given.push((name, Item::Tensor(b.constant(array.clone())?)));
+            let meaning = meanings.get(&**name).cloned().unwrap_or_default();
+            given.push((name, text::from_edge(b.constant(array.clone())?, &meaning)));
         }
         let results = converter.planned(&mut b, &self.graph, &plan, given, &wanted)?;
         for (name, item) in wanted.iter().zip(results) {
-            b.output(name, item.tensor().map_err(|error| error.at(format!("output {name:?}")))?);
+            let (value, meaning) =
+                text::to_edge(&item).map_err(|error| error.at(format!("output {name:?}")))?;
+            b.output(name, value);
+            if meaning != Meaning::default() {
+                legend.outputs.insert((*name).to_owned(), meaning);
+            }
         }
         let mut graph = b.finish();
         graph.metadata = self.metadata.clone();
+        if legend != Legend::default() {
+            graph.legend = Some(Legend { vocabulary: self.vocabulary().clone(), ..legend }.into());
+        }
         Ok(graph)
     }
 
@@ -139,9 +153,9 @@ fn refuse_unknown<'m>(converter: &Converter<'m>, nodes: &[&'m proto::Node]) -> R
                 let outputs: Vec<&str> = graph.outputs.iter().map(|output| &*output.name).collect();
                 pending.push(plan(&graph.nodes, &outputs)?.nodes);
             }
-            match converter.meaning(node) {
+            match converter.definition(node) {
                 None => unknown.entry((&node.domain, &node.op_type)).or_insert((node, 0)).1 += 1,
-                Some(Meaning::Function(function))
+                Some(Definition::Function(function))
                     if entered.insert(std::ptr::from_ref(function)) =>
                 {
                     let outputs: Vec<&str> = function.outputs.iter().map(String::as_str).collect();

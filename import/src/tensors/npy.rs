@@ -9,7 +9,7 @@ use std::io::{Cursor, Read, Write};
 use tensorkiln_ir::graph::evaluate;
 use tensorkiln_ir::{Array, Bytes, DType, Error, Op, Result, TensorType, bail, ensure};
 
-use super::Entry;
+use super::{Contents, Entry};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -27,6 +27,8 @@ fn code(dtype: DType) -> Option<String> {
 
 struct Header {
     dtype: DType,
+    /// For text, the `u32` code points of one element.
+    letters: Option<usize>,
     big_endian: bool,
     column_major: bool,
     shape: Vec<usize>,
@@ -45,11 +47,13 @@ impl Header {
         ensure!(!records, "the array holds records, not numbers");
         let descr = between("descr", '\'', '\'').ok_or_else(malformed)?;
         let plain = descr.trim_start_matches(['<', '>', '|', '=']);
-        let Some(dtype) = DType::ALL.into_iter().find(|&t| code(t).as_deref() == Some(plain))
-        else {
+        let letters =
+            plain.strip_prefix('U').and_then(|count| count.parse().ok()).filter(|&count| count > 0);
+        let number = DType::ALL.into_iter().find(|&t| code(t).as_deref() == Some(plain));
+        let Some(dtype) = number.or(letters.map(|_| DType::U32)) else {
             bail!(
                 Unsupported,
-                "the NumPy type {descr:?} is not supported; use bool, an integer or a float"
+                "the NumPy type {descr:?} is not supported; use bool, an integer, a float or str"
             );
         };
         let column_major = match entry("fortran_order") {
@@ -61,12 +65,12 @@ impl Header {
         // Python 2 wrote an L after each long integer.
         let sizes = sizes.map(|size| size.trim().trim_end_matches('L')).filter(|s| !s.is_empty());
         let shape = sizes.map(str::parse).collect::<Result<_, _>>().map_err(|_| malformed())?;
-        Ok(Self { dtype, big_endian: descr.starts_with('>'), column_major, shape })
+        Ok(Self { dtype, letters, big_endian: descr.starts_with('>'), column_major, shape })
     }
 }
 
 /// The array in `bytes`, row-major and little-endian however it was stored.
-pub fn read(bytes: &Bytes) -> Result<Array> {
+pub fn read(bytes: &Bytes) -> Result<Contents> {
     let Some(rest) = bytes.strip_prefix(MAGIC) else {
         bail!("{}", crate::download::failed_download(bytes).unwrap_or("this is not an npy file"));
     };
@@ -78,24 +82,35 @@ pub fn read(bytes: &Bytes) -> Result<Array> {
     let Some(mut data) = bytes.slice(start + length..bytes.len()) else {
         bail!("the npy file is truncated inside its header");
     };
-    let Header { dtype, big_endian, column_major, shape } =
+    let Header { dtype, letters, big_endian, column_major, shape } =
         Header::parse(&String::from_utf8_lossy(&bytes[start..start + length]))?;
     if big_endian {
         let mut swapped = data.to_vec();
         swapped.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
         data = Bytes::from_vec(swapped);
     }
-    let array = Array::new(dtype, shape.clone(), data)?;
-    if !column_major {
-        return Ok(array);
+    // The letters of a text are one more axis, which is last in either order.
+    let (rank, whole) = (shape.len(), Vec::from_iter(shape.iter().copied().chain(letters)));
+    let mut array = Array::new(dtype, whole.clone(), data)?;
+    if column_major {
+        let transposed = array.reshape(shape.iter().rev().copied().chain(letters).collect())?;
+        let reverse = Op::Permute((0..rank).rev().chain(letters.map(|_| rank)).collect());
+        array = evaluate(&reverse, &[&transposed], &TensorType::new(dtype, whole))?;
     }
-    let transposed = array.reshape(shape.iter().rev().copied().collect())?;
-    let reverse = Op::Permute((0..shape.len()).rev().collect());
-    evaluate(&reverse, &[&transposed], &TensorType::new(dtype, shape))
+    let Some(letters) = letters else { return Ok(Contents::Numbers(array)) };
+    let text = |points: &[u32]| {
+        let padded = points.iter().map(|&point| char::from_u32(point)).collect::<Option<String>>();
+        Some(padded?.trim_end_matches('\0').to_owned())
+    };
+    let texts = array.to_vec()?.chunks(letters).map(text).collect::<Option<_>>();
+    Ok(Contents::Texts {
+        shape,
+        texts: texts.ok_or_else(|| Error::new("a string is not Unicode"))?,
+    })
 }
 
 /// The arrays of an `.npz` archive, compressed or not, with their names.
-pub fn read_archive(bytes: &Bytes) -> Result<Vec<Entry>> {
+pub fn read_archive(bytes: &Bytes) -> Result<Vec<Entry<Contents>>> {
     let mut archive = zip::ZipArchive::new(Cursor::new(&bytes[..])).map_err(|cause| {
         let unreadable = format!("this is not an npz file, or it is truncated: {cause}");
         Error::new(crate::download::failed_download(bytes).unwrap_or(&unreadable))
@@ -121,13 +136,26 @@ pub fn write(array: &Array, out: &mut dyn Write) -> Result<()> {
         bail!("npy has no {} type; use the pb or safetensors format", array.dtype());
     };
     let order = if array.dtype().size() == 1 { '|' } else { '<' };
-    let sizes: String = array.shape().iter().map(|size| format!("{size}, ")).collect();
+    write_with(&format!("{order}{code}"), array.shape(), array.bytes(), out)
+}
+
+/// Writes an array of `str`.
+pub fn write_texts(shape: &[usize], texts: &[&str], out: &mut dyn Write) -> Result<()> {
+    let letters = texts.iter().map(|text| text.chars().count()).fold(1, usize::max);
+    let points =
+        texts.iter().flat_map(|text| text.chars().chain(['\0'].into_iter().cycle()).take(letters));
+    let bytes = Vec::from_iter(points.flat_map(|point| u32::from(point).to_le_bytes()));
+    write_with(&format!("<U{letters}"), shape, &bytes, out)
+}
+
+fn write_with(descr: &str, shape: &[usize], bytes: &[u8], out: &mut dyn Write) -> Result<()> {
+    let sizes: String = shape.iter().map(|size| format!("{size}, ")).collect();
     let mut header =
-        format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
+        format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({sizes}), }}");
     // The data starts at a multiple of 64, after a newline.
     let used = MAGIC.len() + 4 + header.len() + 1;
     header = header + &" ".repeat(used.next_multiple_of(64) - used) + "\n";
     let length = u16::try_from(header.len()).map_err(|_| Error::new("too many axes for npy"))?;
-    let parts = [MAGIC, &[1, 0], &length.to_le_bytes(), header.as_bytes(), array.bytes()];
+    let parts = [MAGIC, &[1, 0], &length.to_le_bytes(), header.as_bytes(), bytes];
     parts.into_iter().try_for_each(|part| out.write_all(part)).map_err(Error::new)
 }

@@ -4,6 +4,7 @@ use std::io::{Cursor, Write};
 
 use prost::Message;
 use tensorkiln_import::onnx::proto;
+use tensorkiln_import::tensors::Contents::{Numbers, Texts};
 use tensorkiln_import::tensors::{self, npy, pb, safetensors};
 use tensorkiln_ir::{Array, Bytes, DType, FileAccess, Result, Scalar};
 
@@ -33,7 +34,7 @@ fn every_type_and_shape_survives_each_format() {
                 vec![("a \"b\"/é".to_owned(), array.clone()), (String::new(), array.clone())];
             assert_eq!(
                 pb::read(&written(|out| pb::write(&named[0].0, &array, out))).unwrap(),
-                named[0]
+                (named[0].0.clone(), Numbers(array.clone()))
             );
             let mut read =
                 whole(safetensors::read(&written(|out| safetensors::write(&named, out))));
@@ -44,7 +45,10 @@ fn every_type_and_shape_survives_each_format() {
                     npy::write(&array, &mut Vec::new()).unwrap_err().to_string().contains("bf16")
                 );
             } else {
-                assert_eq!(npy::read(&written(|out| npy::write(&array, out))).unwrap(), array);
+                assert_eq!(
+                    npy::read(&written(|out| npy::write(&array, out))).unwrap(),
+                    Numbers(array)
+                );
             }
         }
     }
@@ -54,7 +58,7 @@ fn every_type_and_shape_survives_each_format() {
 fn npy_may_be_column_major_and_big_endian() {
     let header = "{'descr': '>i2', 'fortran_order': True, 'shape': (2L, 3L), }\n";
     let file = npy_file(header, &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 1, 0]);
-    assert_eq!(npy::read(&file).unwrap(), array("i16[2,3] 1 2 3 4 5 256"));
+    assert_eq!(npy::read(&file).unwrap(), Numbers(array("i16[2,3] 1 2 3 4 5 256")));
 }
 
 #[test]
@@ -101,7 +105,10 @@ fn pb_may_hold_typed_fields_in_place_of_raw_bytes() {
         (proto::Tensor { uint64_data: vec![7, 4_000_000_000], ..pair(12) }, "u32[2] 7 4000000000"),
     ];
     for (stored, want) in cases {
-        assert_eq!(pb::read(&Bytes::from_vec(stored.encode_to_vec())).unwrap().1, array(want));
+        assert_eq!(
+            pb::read(&Bytes::from_vec(stored.encode_to_vec())).unwrap().1,
+            Numbers(array(want))
+        );
     }
 }
 
@@ -118,19 +125,30 @@ fn no_prefix_of_a_file_is_read_as_a_tensor() {
 #[test]
 fn an_entry_that_is_no_tensor_spoils_no_other() {
     let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
-    let text = npy_file("{'descr': '<U1', 'fortran_order': False, 'shape': ()}", b"a\0\0\0");
+    let text = npy_file("{'descr': '|S4', 'fortran_order': False, 'shape': ()}", b"a\0\0\0");
     let x = written(|out| npy::write(&array("f32[1] 2"), out));
     for (name, contents) in [("label.npy", &text[..]), ("x.npy", &x), ("README", b"hello")] {
         archive.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
         archive.write_all(contents).unwrap();
     }
     let read = npy::read_archive(&Bytes::from_vec(archive.finish().unwrap().into_inner())).unwrap();
-    assert!(read[0].1.as_ref().unwrap_err().to_string().contains("\"<U1\" is not supported"));
-    assert_eq!((&read[1].1, read[2].1.is_err()), (&Ok(array("f32[1] 2")), true));
+    assert!(read[0].1.as_ref().unwrap_err().to_string().contains("\"|S4\" is not supported"));
+    assert_eq!((&read[1].1, read[2].1.is_err()), (&Ok(Numbers(array("f32[1] 2"))), true));
 
     let header = r#"{"a":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]},
                      "b":{"dtype":"U8","shape":[1],"data_offsets":[1,2]}}"#;
     let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0, 7]].concat();
     let read = safetensors::read(&Bytes::from_vec(file)).unwrap();
     assert_eq!((read[0].1.is_err(), &read[1].1), (true, &Ok(array("u8[1] 7"))));
+}
+
+#[test]
+fn text_survives_npy_and_pb() {
+    let texts = ["red", "", "grün 数", "a"];
+    let wanted = Texts { shape: vec![2, 2], texts: texts.map(String::from).into() };
+    assert_eq!(npy::read(&written(|out| npy::write_texts(&[2, 2], &texts, out))).unwrap(), wanted);
+    assert_eq!(
+        pb::read(&written(|out| pb::write_texts("x", &[2, 2], &texts, out))).unwrap().1,
+        wanted
+    );
 }

@@ -145,6 +145,11 @@ fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
             scalar(most, DType::I64)?;
             like(groups, DType::Bool)
         }
+        (Op::Forest(forest), &[x]) => {
+            let rows = size_of_axis(x, 0)?;
+            same(x, &TensorType::new(forest.dtype, [rows.clone(), forest.columns.into()]))?;
+            with_axis(x, 1, forest.targets.into())
+        }
         (&Op::MatMul { accumulator }, &[a, b]) => {
             accumulates(a, b, accumulator)?;
             match (&a.shape[..], &b.shape[..]) {

@@ -4,6 +4,7 @@
 //! themselves, and the body of a branch or a loop is a closed graph of its own, so a pass can
 //! treat each node and each body alone.
 
+mod forest;
 mod infer;
 mod interpret;
 mod op;
@@ -16,11 +17,12 @@ use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
 
+pub use forest::{Forest, Split, TreeNode, Trees};
 pub use interpret::{HostFn, apply, evaluate, interpret, interpret_with};
 pub use op::{Binary, Compare, Conv, Extension, HostCall, Op, Reduction, Resolve, Unary, Window};
 pub use print::dot_label;
 
-use crate::{Array, DType, Dim, Result, Symbol};
+use crate::{Array, DType, Dim, Legend, Result, Symbol};
 
 /// A node, and the tensor that it yields.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -185,6 +187,8 @@ pub struct Graph {
     pub states: Vec<State>,
     /// Keys and values that a model file carried.
     pub metadata: Vec<(String, String)>,
+    /// Which inputs and outputs are text or have labels, if any do.
+    pub legend: Option<Arc<Legend>>,
 }
 
 impl Graph {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Graph, TensorType};
+use super::{Forest, Graph, TensorType};
 use crate::{Array, DType, Dim, Encoding, Result, Scalar, Structural, Symbol};
 
 /// An elementwise function of one operand. From `Sqrt` on they take floats only.
@@ -261,6 +261,8 @@ pub enum Op {
     /// is a run of equal numbers. A box is kept unless its group has already kept so many, or one
     /// whose intersection with it, over their union, is above the threshold.
     Suppress,
+    /// For `[rows, columns]`, the `[rows, targets]` that an ensemble of decision trees votes for.
+    Forest(Arc<Forest>),
     /// `[.., m, k]` times `[.., k, n]`, with equal leading axes. Operands are converted to the
     /// accumulator's type, which is the result's: floats to a float, integers to an integer.
     MatMul {

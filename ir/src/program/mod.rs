@@ -155,6 +155,8 @@ pub struct Signature {
     pub sizes: Vec<Symbol>,
     /// The inputs and outputs that may be the same memory.
     pub states: Vec<State>,
+    /// As [`Graph::legend`]. Only an object's has one, since no code depends on it.
+    pub legend: Option<Arc<crate::Legend>>,
 }
 
 /// Everything that a back end and the runtime need.

@@ -128,6 +128,7 @@ impl Builder {
             Op::Compare(_)
             | Op::ArgSort { .. }
             | Op::Suppress
+            | Op::Forest(_)
             | Op::Unary(Floor | Ceil | Round) => true,
             _ => false,
         }

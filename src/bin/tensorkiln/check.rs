@@ -11,6 +11,7 @@ use crate::input_files::{entries, position, read_all, read_among, tensor_files};
 use crate::inputs::Named;
 use crate::model::{self, Model, Reading};
 use crate::terminal::{print_line, with_progress};
+use crate::text::TextPorts;
 use crate::tolerance::Tolerance;
 
 const MODEL_FILES: [&str; 2] = ["model.onnx", "model.tkg"];
@@ -119,7 +120,7 @@ fn check_model(path: &Path, sets: &[PathBuf], tolerance: &Tolerance, flags: &Fla
                 .map_err(|error| model::without_help(error, "give it with --input"))?;
             let results = with_progress("running", || function.call(&arguments))?;
             let names = Vec::from_iter(function.outputs().iter().map(Port::name));
-            let recorded = recorded_outputs(set, &names)?;
+            let recorded = recorded_outputs(set, &names, &TextPorts::among(function.outputs()))?;
             for ((name, result), wanted) in names.iter().zip(&results).zip(&recorded) {
                 let (got, wanted) = (internal::array(result)?, internal::array(wanted)?);
                 if let Some(difference) = tolerance.difference(&got, &wanted) {
@@ -136,7 +137,7 @@ fn check_model(path: &Path, sets: &[PathBuf], tolerance: &Tolerance, flags: &Fla
     Ok(())
 }
 
-fn recorded_outputs(set: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
+fn recorded_outputs(set: &Path, names: &[&str], text: &TextPorts) -> Result<Vec<Tensor>> {
     let (count, mut files) = (names.len(), vec![None; names.len()]);
     for (stem, file) in tensor_files(set)? {
         let Some(at) = position(&stem, "output_") else { continue };
@@ -144,7 +145,7 @@ fn recorded_outputs(set: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
         ensure!(files[at].replace(file).is_none(), "{stem} is recorded in two files");
     }
     let read = |(at, file): (usize, Option<PathBuf>)| match file {
-        Some(file) => read_among(&file, names[at], names),
+        Some(file) => read_among(&file, names[at], names, text),
         None => bail!("output_{at}.pb is missing"),
     };
     files.into_iter().enumerate().map(read).collect()

@@ -9,6 +9,7 @@ use tensorkiln_ir::{bail, ensure};
 use crate::inputs::Named;
 use crate::model::Model;
 use crate::terminal::tell;
+use crate::text::{TextPorts, read_file};
 
 const EXTENSIONS: [&str; 4] = ["pb", "npy", "npz", "safetensors"];
 
@@ -43,27 +44,27 @@ pub fn position(stem: &str, prefix: &str) -> Option<usize> {
 }
 
 /// The only tensor in a file, or else the one called `name`.
-pub fn read_one(path: &Path, name: &str) -> Result<Tensor> {
-    read_among(path, name, &[])
+pub fn read_one(path: &Path, name: &str, text: &TextPorts) -> Result<Tensor> {
+    read_among(path, name, &[], text)
 }
 
 /// As [`read_one`], for a file that was chosen by its place. The name that it stores must not be
 /// that of another of `names`.
-pub fn read_among(path: &Path, name: &str, names: &[&str]) -> Result<Tensor> {
-    let mut tensors = Tensor::load_all(path)?;
+pub fn read_among(path: &Path, name: &str, names: &[&str], text: &TextPorts) -> Result<Tensor> {
+    let mut tensors = read_file(path)?;
     let position =
         if tensors.len() == 1 { Some(0) } else { tensors.iter().position(|(own, _)| own == name) };
     let Some(position) = position else {
         let names = Vec::from_iter(tensors.iter().map(|(name, _)| name));
         bail!("{} has no tensor {name:?}; it has {names:?}", path.display());
     };
-    let (stored, tensor) = tensors.swap_remove(position);
+    let (stored, contents) = tensors.swap_remove(position);
     ensure!(
         stored == name || stored.is_empty() || !names.contains(&&*stored),
         "{} stands for {name:?}, but the tensor in it is called {stored:?}",
         path.display()
     );
-    tensor.ty().map(|_| tensor)
+    text.tensor(name, contents?)
 }
 
 /// The tensors that a folder or an archive has for the model's inputs. The rest get a note.
@@ -74,7 +75,7 @@ pub fn read_all(path: &Path, model: &Model) -> Result<Given> {
     let required = &names[..model.declared.len()];
     if !path.is_dir() {
         return Ok(Given {
-            tensors: read_archive(path, &names, required)?,
+            tensors: read_archive(path, &names, required, &model.text)?,
             files: vec![path.to_owned()],
         });
     }
@@ -94,11 +95,13 @@ pub fn read_all(path: &Path, model: &Model) -> Result<Given> {
     let mut origins: Vec<&Path> = Vec::new();
     for (stem, file) in &files {
         let tensors = match numbered(stem).filter(|_| counts).or_else(|| named(stem)) {
-            Some(at) => vec![(names[at].to_owned(), read_among(file, names[at], &names)?)],
-            None if stem == "inputs" => read_archive(file, &names, required)?,
+            Some(at) => {
+                vec![(names[at].to_owned(), read_among(file, names[at], &names, &model.text)?)]
+            }
+            None if stem == "inputs" => read_archive(file, &names, required, &model.text)?,
             // A further numbered file may say which default it overrides.
             None if position(stem, "input_").is_some() && !model.defaults.is_empty() => {
-                read_archive(file, &names, &[])?
+                read_archive(file, &names, &[], &model.text)?
             }
             None => {
                 if position(stem, "output_").is_none() && stem != "outputs" {
@@ -122,8 +125,8 @@ pub fn read_all(path: &Path, model: &Model) -> Result<Given> {
     Ok(given)
 }
 
-fn read_archive(path: &Path, names: &[&str], required: &[&str]) -> Result<Named> {
-    let mut tensors = Tensor::load_all(path)?;
+fn read_archive(path: &Path, names: &[&str], required: &[&str], text: &TextPorts) -> Result<Named> {
+    let mut tensors = read_file(path)?;
     if let ([(name, _)], [only]) = (&mut tensors[..], required)
         && !names.contains(&&**name)
     {
@@ -133,12 +136,14 @@ fn read_archive(path: &Path, names: &[&str], required: &[&str]) -> Result<Named>
         }
         *name = (*only).to_owned();
     }
-    let (used, unused): (Named, Named) =
+    let (used, unused): (Vec<_>, Vec<_>) =
         tensors.into_iter().partition(|(name, _)| names.contains(&&**name));
     for (name, _) in unused {
         note_unused(format_args!("{name:?} in {}", path.display()), names);
     }
-    used.into_iter().map(|(name, tensor)| tensor.ty().map(|_| (name, tensor))).collect()
+    used.into_iter()
+        .map(|(name, contents)| text.tensor(&name, contents?).map(|tensor| (name, tensor)))
+        .collect()
 }
 
 fn note_unused(what: impl std::fmt::Display, names: &[&str]) {

@@ -1,10 +1,11 @@
 //! A model's inputs: found in files, or made up.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use tensorkiln::{Error, Result, Tensor, internal};
 use tensorkiln_import::onnx::Input;
+use tensorkiln_import::tensors::extension;
 use tensorkiln_ir::{Array, DType, Scalar, ensure};
 
 use crate::flags::{Flags, NamedFile, named_file};
@@ -18,7 +19,7 @@ pub type Named = Vec<(String, Tensor)>;
 #[derive(Args)]
 pub struct InputFlags {
     /// A folder with a file for each input, called input_K or by the input's name; or an .npz or
-    /// .safetensors file with a tensor for each
+    /// .safetensors file with a tensor for each. For `run`, also a .csv or .tsv table, or - for one on stdin
     #[arg(long, value_name = "DIR")]
     inputs: Option<PathBuf>,
     /// One input, from an .npy, .npz, .pb or .safetensors file
@@ -32,9 +33,17 @@ impl InputFlags {
         self.inputs.is_none() && self.files.is_empty()
     }
 
+    /// The table that is all of the inputs, if one is given.
+    pub fn table(&self) -> Option<&Path> {
+        let path = self.inputs.as_deref().filter(|_| self.files.is_empty())?;
+        let is_text = ["csv", "tsv", "txt"].contains(&&*extension(path)) && !path.is_dir();
+        (is_text || path == "-").then_some(path)
+    }
+
     /// A tensor for each input that is no constant. If none is given, all are made up.
     pub fn read(&self, model: &Model, flags: &Flags) -> Result<Given> {
         let is_free = |name: &str| find(&model.constants, name).is_none();
+        ensure!(self.table().is_none(), "only `run` reads a table");
         if self.is_empty() {
             let overridable =
                 model.defaults.iter().filter(|input| flags.overridable.contains(&input.name));
@@ -61,9 +70,14 @@ impl InputFlags {
         let names =
             Vec::from_iter(model.declared.iter().chain(&model.defaults).map(|input| &*input.name));
         for (name, path) in NamedFile::resolve(&self.files, "--input", &names)? {
+            ensure!(
+                extension(&path) != "csv",
+                "a table has all inputs: give it with --inputs {}",
+                path.display()
+            );
             ensure!(is_free(&name), "input {name:?} is given by both --input and --const");
             given.tensors.retain(|(earlier, _)| *earlier != name);
-            given.tensors.push((name.clone(), read_one(&path, &name)?));
+            given.tensors.push((name.clone(), read_one(&path, &name, &model.text)?));
             given.files.push(path);
         }
         Ok(given)

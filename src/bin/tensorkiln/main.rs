@@ -17,7 +17,9 @@ mod model;
 mod profile;
 mod run;
 mod sampling;
+mod table;
 mod terminal;
+mod text;
 mod throughput;
 mod tolerance;
 

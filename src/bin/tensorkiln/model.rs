@@ -15,6 +15,7 @@ use crate::hub::{hub_name, locate};
 use crate::input_files::read_one;
 use crate::inputs::Named;
 use crate::terminal::{tell, with_progress};
+use crate::text::TextPorts;
 
 pub struct Model {
     file: ModelFile,
@@ -22,6 +23,7 @@ pub struct Model {
     pub declared: Vec<Input>,
     /// The inputs that have a default.
     pub defaults: Vec<Input>,
+    pub text: TextPorts,
     /// What `--const` gives.
     pub constants: Named,
     /// The model's own file, and those of `constants`.
@@ -53,12 +55,17 @@ impl Model {
         let (declared, mut constants, mut paths) =
             (file.inputs()?, Named::new(), vec![path.to_owned()]);
         let defaults = file.defaults();
+        let texts = declared.iter().filter(|input| input.meaning.is_text);
+        let names = Vec::from_iter(texts.map(|input| input.name.clone()));
+        let vocabulary =
+            file.vocabulary().filter(|_| !names.is_empty()).cloned().unwrap_or_default();
+        let text = TextPorts { names, vocabulary };
         let names = Vec::from_iter(declared.iter().chain(&defaults).map(|input| &*input.name));
         for (name, path) in NamedFile::resolve(&flags.constants, "--const", &names)? {
-            constants.push((name.clone(), read_one(&path, &name)?));
+            constants.push((name.clone(), read_one(&path, &name, &text)?));
             paths.push(path);
         }
-        Ok(Self { file, declared, defaults, constants, paths })
+        Ok(Self { file, declared, defaults, text, constants, paths })
     }
 
     /// The files that the model and its constants were read from.

@@ -12,6 +12,7 @@
 //!
 //! Numbers are little-endian. Nodes carry no types: loading works them out, and so checks them.
 
+mod forest;
 mod names;
 mod read;
 mod schema;

@@ -22,7 +22,7 @@ pub(super) fn whole(
     elements: &Bytes,
 ) -> Result<(ir::Graph, Vec<Tensor>)> {
     let mut graph = graph(description.graph, elements)?;
-    graph.metadata = description.metadata;
+    (graph.metadata, graph.legend) = (description.metadata, description.legend);
     let state = each(description.state, |value| Tensor::from_array(&array(value, elements)?))?;
     let (inputs, outputs) = (graph.inputs.len(), graph.outputs.len());
     ensure!(state.len() <= inputs.min(outputs), "it has more state than ports");
@@ -98,6 +98,9 @@ fn op(stored: schema::Op, elements: &Bytes) -> Result<Op> {
         Stored::UpdateSlice { starts } => Op::UpdateSlice(each(starts, dim)?),
         Stored::Reduce { reduction, axes } => Op::Reduce(reduction.0, axes),
         Stored::Scan { reduction } => Op::Scan(reduction.0),
+        Stored::Forest { forest } => {
+            Op::Forest(super::forest::read(*forest, |own| Ok(array(own, elements)?))?.into())
+        }
         Stored::Suppress {} => Op::Suppress,
         Stored::ArgSort { descending } => Op::ArgSort { descending },
         Stored::MatMul { accumulator } => Op::MatMul { accumulator: accumulator.0 },

@@ -3,9 +3,11 @@
 //! These mirror the IR, so that the IR can change and the format not. A tuple struct is a JSON
 //! array, and so is a member of an enum here: its tag, and then its fields in order.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize, Serializer};
 use tensorkiln_ir::graph::{Binary, Compare, Reduction, Unary};
-use tensorkiln_ir::{DType, Encoding};
+use tensorkiln_ir::{DType, Encoding, Legend};
 
 use super::names::Name;
 
@@ -34,6 +36,8 @@ pub(super) struct Description {
     pub(super) metadata: Vec<(String, String)>,
     /// The values of the graph's last inputs.
     pub(super) state: Vec<Array>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) legend: Option<Arc<Legend>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,6 +62,21 @@ pub(super) struct Array(pub(super) Name<DType>, pub(super) Vec<usize>, pub(super
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Type(pub(super) Name<DType>, pub(super) Vec<Size>);
+
+/// See [`forest`](super::forest).
+#[derive(Serialize, Deserialize)]
+pub(super) struct Forest {
+    pub(super) dtype: Name<DType>,
+    pub(super) columns: usize,
+    pub(super) targets: usize,
+    pub(super) reduction: Name<Reduction>,
+    pub(super) roots: Array,
+    pub(super) splits: Array,
+    pub(super) thresholds: Array,
+    pub(super) leaf_ends: Array,
+    pub(super) vote_targets: Array,
+    pub(super) vote_weights: Array,
+}
 
 /// Taps, a stride and a dilation.
 #[derive(Serialize, Deserialize)]
@@ -114,6 +133,7 @@ tagged_arrays! {
         Scan "scan" { reduction: Name<Reduction> }
         ArgSort "argsort" { descending: bool }
         Suppress "suppress" {}
+        Forest "forest" { forest: Box<Forest> }
         MatMul "matmul" { accumulator: Name<DType> }
         Conv "conv" { windows: Vec<Window>, padding: Vec<(Size, Size)>, groups: usize, accumulator: Name<DType> }
         Gather "gather" {}

@@ -14,7 +14,10 @@ pub(super) fn whole(graph: &ir::Graph, state: &[Tensor]) -> Result<(Description,
     let mut writer = Writer::default();
     let state = state.iter().map(|value| Ok(writer.array(&value.to_array()?)));
     let (state, metadata) = (state.collect::<Result<_>>()?, graph.metadata.clone());
-    Ok((Description { graph: writer.graph(graph)?, metadata, state }, writer.tensors))
+    Ok((
+        Description { graph: writer.graph(graph)?, metadata, state, legend: graph.legend.clone() },
+        writer.tensors,
+    ))
 }
 
 #[derive(Default)]
@@ -90,6 +93,9 @@ impl Writer {
                 Stored::Reduce { reduction: Name(reduction), axes: axes.clone() }
             }
             Op::Scan(reduction) => Stored::Scan { reduction: Name(reduction) },
+            Op::Forest(ref own) => Stored::Forest {
+                forest: super::forest::write(own, |array| self.array(array)).into(),
+            },
             Op::Suppress => Stored::Suppress {},
             Op::ArgSort { descending } => Stored::ArgSort { descending },
             Op::MatMul { accumulator } => Stored::MatMul { accumulator: Name(accumulator) },

@@ -6,6 +6,7 @@
 //! `SAVE_GRAPHS=FOLDER` writes each case's saved description there, as seeds for the fuzzer.
 
 mod arithmetic;
+mod forests;
 mod movement;
 mod opaque;
 mod products;

@@ -7,7 +7,7 @@ use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
 type Step = fn(&mut Maker, &mut Dice, Known) -> Result<Known>;
 
 /// Each kind of step, and how often it is chosen.
-const STEPS: [(Step, usize); 40] = [
+const STEPS: [(Step, usize); 41] = [
     (Maker::unary, 3),
     (Maker::smooth, 2),
     (Maker::math, 1),
@@ -22,6 +22,7 @@ const STEPS: [(Step, usize); 40] = [
     (Maker::scan, 1),
     (Maker::order, 2),
     (Maker::suppress, 1),
+    (Maker::forest, 1),
     (Maker::softmax, 1),
     (Maker::norm, 1),
     (Maker::matmul, 5),

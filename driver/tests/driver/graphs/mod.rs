@@ -2,6 +2,7 @@
 
 mod control;
 mod exact;
+mod forests;
 mod fusion;
 mod layouts;
 mod loops;

@@ -29,7 +29,8 @@ impl Outline {
     /// The outline of an item of the arm that began at `scope`.
     pub fn of(b: &Builder, scope: Scope, item: &Item) -> Self {
         match *item {
-            Item::Absent => Self::Absent,
+            // An arm that yields either of the last two is refused.
+            Item::Absent | Item::Text(_) | Item::Maps(..) => Self::Absent,
             Item::Tensor(x) | Item::Nibbles(x, _) => {
                 let sizes =
                     b.as_sizes(x).filter(|sizes| !sizes.iter().any(|size| scope.owns(size)));

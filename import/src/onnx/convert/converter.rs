@@ -9,9 +9,10 @@ use super::carry::Lessons;
 use super::foreign;
 use super::fork::Outputs;
 use super::node::{Item, Node, items};
-use super::operator::{Convert, NEWEST_OPSET, Operator, Table};
+use super::operator::{Convert, NEWEST_ML_OPSET, NEWEST_OPSET, Operator, Table};
 use super::question::Forks;
 use super::stored::stored_tensor;
+use super::text;
 use crate::onnx::file::names::{domain, operator_name, origin};
 use crate::onnx::file::order::{Plan, plan};
 use crate::onnx::file::{Model, Options, Resolver, proto};
@@ -25,7 +26,7 @@ fn is_inside(origin: &str, caller: &str) -> bool {
 }
 
 /// What gives a node its meaning.
-pub enum Meaning<'m> {
+pub enum Definition<'m> {
     Function(&'m proto::Function),
     Operator(&'static Operator),
     Foreign(&'m dyn Resolver),
@@ -82,15 +83,15 @@ impl<'m> Converter<'m> {
         }
     }
 
-    pub fn meaning(&self, node: &proto::Node) -> Option<Meaning<'m>> {
+    pub fn definition(&self, node: &proto::Node) -> Option<Definition<'m>> {
         let domain = domain(&node.domain);
         let function = self.functions.get(&(domain, &*node.op_type, &*node.overload)).copied();
         let resolver =
             || self.options.resolver.as_deref().filter(|r| r.knows(&operator_name(node)));
         function
-            .map(Meaning::Function)
-            .or_else(|| (self.operators)(domain, &node.op_type).map(Meaning::Operator))
-            .or_else(|| resolver().map(Meaning::Foreign))
+            .map(Definition::Function)
+            .or_else(|| (self.operators)(domain, &node.op_type).map(Definition::Operator))
+            .or_else(|| resolver().map(Definition::Foreign))
     }
 
     /// Converts a nested graph with these inputs, and gives its outputs.
@@ -250,12 +251,17 @@ impl<'m> Converter<'m> {
         }
     }
 
-    fn opset(&self) -> Result<i64> {
+    /// The version of the default domain, for a node of `own`. No other domain's operators need one.
+    fn opset(&self, own: &str) -> Result<i64> {
         // Of two entries for one domain the last counts, as in ONNX Runtime.
         let mut opsets = self.model.opsets.iter().chain(self.frame.opsets);
-        let Some(version) =
-            opsets.rfind(|set| domain(&set.domain).is_empty()).map(|set| set.version)
-        else {
+        let version = opsets.rfind(|set| domain(&set.domain) == own).map(|set| set.version);
+        if !own.is_empty() {
+            let is_known = own != "ai.onnx.ml" || version <= Some(NEWEST_ML_OPSET);
+            ensure!(is_known, "this opset of {own} is past the newest known, {NEWEST_ML_OPSET}");
+            return Ok(NEWEST_OPSET);
+        }
+        let Some(version) = version else {
             bail!("the model names no opset: the file may be truncated");
         };
         ensure!(
@@ -274,9 +280,9 @@ impl<'m> Converter<'m> {
                 found.map(|&(_, value)| (&*attribute.name, value))
             }
         };
-        let node = Node {
+        let mut node = Node {
             stored,
-            opset: if domain(&stored.domain).is_empty() { self.opset()? } else { NEWEST_OPSET },
+            opset: self.opset(domain(&stored.domain))?,
             items: stored.inputs.iter().map(|name| self.item(name)).collect::<Result<_>>()?,
             attributes: stored.attributes.iter().filter_map(resolved).collect(),
             wanted: stored.outputs.iter().map(|name| plan.read.contains(&**name)).collect(),
@@ -285,20 +291,20 @@ impl<'m> Converter<'m> {
             serial: self.converted as u64,
             passes: self.passes.clone(),
         };
-        let mut results = match self.meaning(stored) {
-            Some(Meaning::Operator(operator)) => {
-                let results = match operator.convert {
-                    Convert::One(convert) => items([convert(b, &node)?]),
-                    Convert::Many(convert) => items(convert(b, &node)?),
-                    Convert::Item(convert) => vec![convert(b, &node)?],
-                    Convert::Nested(convert) => convert(self, b, &node)?,
-                };
+        let mut results = match self.definition(stored) {
+            Some(Definition::Operator(operator)) => {
+                let results = text::with_codes(&mut node, |node| match operator.convert {
+                    Convert::One(convert) => Ok(items([convert(b, node)?])),
+                    Convert::Many(convert) => Ok(items(convert(b, node)?)),
+                    Convert::Item(convert) => Ok(vec![convert(b, node)?]),
+                    Convert::Nested(convert) => convert(self, b, node),
+                })?;
                 node.ignore(operator.ignored);
                 node.require_all_read()?;
                 results
             }
-            Some(Meaning::Function(function)) => self.call(b, function, &node)?,
-            Some(Meaning::Foreign(resolver)) => items(foreign::call(self, b, resolver, &node)?),
+            Some(Definition::Function(function)) => self.call(b, function, &node)?,
+            Some(Definition::Foreign(resolver)) => items(foreign::call(self, b, resolver, &node)?),
             None => bail!(Unsupported, "the operator is not supported"),
         };
         if let Some(missing) = (results.len()..stored.outputs.len()).find(|&at| node.wants(at)) {

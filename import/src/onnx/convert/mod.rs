@@ -10,6 +10,7 @@ pub mod operator;
 pub mod question;
 pub mod sequence;
 pub mod stored;
+pub mod text;
 mod tracked;
 
-pub use converter::{Converter, Meaning};
+pub use converter::{Converter, Definition};

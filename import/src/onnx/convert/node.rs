@@ -1,6 +1,8 @@
 //! A node as an operator's conversion sees it: its inputs, and its attributes by type.
 
-use tensorkiln_ir::{Array, DType, Dim, Error, Result, Value, bail, ensure};
+use std::rc::Rc;
+
+use tensorkiln_ir::{Array, DType, Dim, Error, Label, Result, Value, bail, ensure};
 use tensorkiln_ops::{Builder, known};
 
 use super::sequence::Sequence;
@@ -17,6 +19,17 @@ pub enum Item {
     /// A weight of 4-bit integers, widened to 8 bits, and the bytes that it is stored in.
     Nibbles(Value, Value),
     Sequence(Sequence),
+    Text(Text),
+    /// Maps, as a row of values for each, with the key of each column.
+    Maps(Rc<Item>, Rc<[Label]>),
+}
+
+/// Strings, as their codes in the model's vocabulary.
+#[derive(Clone, Copy)]
+pub struct Text {
+    pub codes: Value,
+    /// Whether some may come from an input, and so may have no code.
+    pub is_open: bool,
 }
 
 impl Item {
@@ -27,8 +40,18 @@ impl Item {
             Self::Nibbles(..) => {
                 bail!(Unsupported, "4-bit integers are supported only as weights to dequantize")
             }
+            Self::Text(_) => {
+                bail!(Unsupported, "strings are supported only as categories and labels")
+            }
+            Self::Maps(..) => bail!(Unsupported, "a map is not supported here"),
             Self::Sequence(_) => bail!(Unsupported, "a sequence is not supported here"),
         }
+    }
+}
+
+impl From<Value> for Item {
+    fn from(value: Value) -> Self {
+        Self::Tensor(value)
     }
 }
 
@@ -201,8 +224,11 @@ impl<'m> Node<'m> {
     }
 
     pub fn texts(&self, name: &str) -> Result<Vec<&'m str>> {
-        let attribute = self.typed(name, kind::TEXTS, "a list of strings")?;
-        attribute.iter().flat_map(|a| &a.texts).map(|text| utf8(name, text)).collect()
+        self.raw_texts(name)?.iter().map(|text| utf8(name, text)).collect()
+    }
+
+    pub fn raw_texts(&self, name: &str) -> Result<&'m [bytes::Bytes]> {
+        Ok(self.typed(name, kind::TEXTS, "a list of strings")?.map_or(&[], |a| &a.texts))
     }
 
     /// One of `choices`, of which the first is the default.

@@ -9,6 +9,9 @@ use super::node::{Item, Node};
 /// The newest version of the default domain whose meanings are known.
 pub const NEWEST_OPSET: i64 = 29;
 
+/// The same for `ai.onnx.ml`.
+pub const NEWEST_ML_OPSET: i64 = 5;
+
 /// Gives the row for a domain and a name.
 pub type Table = fn(&str, &str) -> Option<&'static Operator>;
 

@@ -4,11 +4,20 @@ use tensorkiln_ir::{Array, DType, Dim, Result, ensure};
 use tensorkiln_ops::{Builder, of};
 
 use super::node::Item;
+use super::text;
 use crate::onnx::file::{Model, proto, tensor};
 
 /// An initializer, or the value of a `Constant`.
 pub fn stored_tensor(b: &mut Builder, model: &Model, stored: &proto::Tensor) -> Result<Item> {
     let dtype = match stored.data_type {
+        tensor::TEXT => {
+            return text::constant(
+                b,
+                model,
+                &tensor::texts(stored)?,
+                &tensor::shape(&stored.dims)?,
+            );
+        }
         21 => DType::U8,
         22 => DType::I8,
         _ => return b.constant(model.array(stored)?).map(Item::Tensor),

@@ -1,6 +1,7 @@
 //! A model as its file holds it, before any node is converted.
 
 mod external;
+pub mod legend;
 mod model;
 pub mod names;
 mod options;

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensorkiln_ir::{Array, Bytes, DType, Dim, Error, FileAccess, Result, bail};
+use tensorkiln_ir::{
+    Array, Bytes, DType, Dim, Error, FileAccess, Meaning, Result, Vocabulary, bail,
+};
 
 use super::external::ExternalFiles;
-use super::{proto, tensor};
+use super::{legend, proto, tensor};
 use crate::download::failed_download;
 
 /// An ONNX file, decoded but not yet imported. Opening one reads no external data.
@@ -16,6 +18,7 @@ pub struct Model {
     pub(in crate::onnx) opsets: Vec<proto::Opset>,
     pub(in crate::onnx) functions: Vec<proto::Function>,
     pub(in crate::onnx) metadata: Vec<(String, String)>,
+    vocabulary: Vocabulary,
     bytes: Bytes,
     external: ExternalFiles,
 }
@@ -30,6 +33,8 @@ pub struct Input {
     /// A number or a named size for each axis; `None` if the file does not even give the rank.
     /// An axis that is unnamed, negative or called `?` gets a name of its own, as in `image.2`.
     pub shape: Option<Vec<Dim>>,
+    /// Text is `i64` codes, and a map is a row of its values.
+    pub meaning: Meaning,
 }
 
 impl Input {
@@ -76,6 +81,11 @@ impl Model {
         counts
     }
 
+    /// The texts that its nodes know.
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
     /// Gives the contents of the external file that the model calls `location`.
     pub fn supply(&mut self, location: &str, contents: Bytes) {
         self.external.supply(location, contents);
@@ -91,7 +101,8 @@ impl Model {
         let metadata = model.metadata.into_iter().map(text).collect();
         let (opsets, functions) = (model.opsets, model.functions);
         let external = ExternalFiles::new(path, access, &graph.initializers);
-        Ok(Self { graph, opsets, functions, metadata, bytes, external })
+        let vocabulary = legend::vocabulary(&graph, &functions);
+        Ok(Self { graph, opsets, functions, metadata, vocabulary, bytes, external })
     }
 
     /// The inputs that have no initializer, in the file's order.
@@ -99,7 +110,8 @@ impl Model {
         let (weights, taken) = (self.initializer_shapes(), self.size_names());
         let real = self.graph.inputs.iter().filter(|input| !weights.contains_key(&*input.name));
         real.map(|input| {
-            declared(input, &taken).map_err(|error| error.at(format!("input {:?}", input.name)))
+            declared(&self.graph, input, &taken)
+                .map_err(|error| error.at(format!("input {:?}", input.name)))
         })
         .collect()
     }
@@ -109,10 +121,11 @@ impl Model {
     pub fn defaults(&self) -> Vec<Input> {
         let (weights, taken) = (self.initializer_shapes(), self.size_names());
         let with_default = self.graph.inputs.iter().filter_map(|input| {
-            let (own, mut input) = (weights.get(&*input.name)?, declared(input, &taken).ok()?);
+            let (own, mut input) =
+                (weights.get(&*input.name)?, declared(&self.graph, input, &taken).ok()?);
             let open = |axis| Dim::named(&format!("{}.{axis}", input.name));
             input.shape = input.shape.take().or_else(|| Some((0..own.len()).map(open).collect()));
-            Some(input)
+            (input.meaning == Meaning::default()).then_some(input)
         });
         with_default.collect()
     }
@@ -175,14 +188,21 @@ fn other_format(bytes: &[u8]) -> Option<&'static str> {
     })
 }
 
-fn declared(input: &proto::ValueInfo, taken: &FxHashSet<&str>) -> Result<Input> {
+fn declared(
+    graph: &proto::Graph,
+    input: &proto::ValueInfo,
+    taken: &FxHashSet<&str>,
+) -> Result<Input> {
     let ty = input.ty.as_ref().ok_or_else(|| Error::new("it has no type"))?;
     let tensor = match ty {
         proto::Type { tensor: Some(tensor), .. } => tensor,
         proto::Type { sequence: Some(_), .. } => {
             bail!(Unsupported, "sequences are not supported as inputs")
         }
-        proto::Type { map: Some(_), .. } => bail!(Unsupported, "maps are not supported"),
+        proto::Type { map: Some(map), .. } => {
+            let values = map.value.as_ref().and_then(|value| value.tensor.as_ref());
+            values.ok_or_else(|| Error::new("a map's values must be numbers or strings"))?
+        }
         proto::Type { optional: Some(_), .. } => {
             bail!(Unsupported, "optional inputs are not supported")
         }
@@ -199,6 +219,14 @@ fn declared(input: &proto::ValueInfo, taken: &FxHashSet<&str>) -> Result<Input> 
             Dim::named(&name)
         }
     };
-    let shape = tensor.shape.as_ref().map(|s| s.axes.iter().enumerate().map(size).collect());
-    Ok(Input { name: input.name.clone(), dtype: tensor::dtype(tensor.element.into())?, shape })
+    let mut shape = tensor.shape.as_ref().map(|s| s.axes.iter().enumerate().map(size).collect());
+    let mut meaning = Meaning { is_text: tensor.element == tensor::TEXT, labels: None };
+    if ty.map.is_some() {
+        meaning.labels = legend::keys_of_input(graph, &input.name)?;
+        let open = |position| size((position, &proto::Axis::default()));
+        let keys = meaning.labels.as_ref().map_or_else(|| open(1), |labels| labels.len().into());
+        shape = Some(vec![open(0), keys]);
+    }
+    let dtype = if meaning.is_text { DType::I64 } else { tensor::dtype(tensor.element.into())? };
+    Ok(Input { name: input.name.clone(), dtype, shape, meaning })
 }

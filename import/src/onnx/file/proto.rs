@@ -130,8 +130,8 @@ pub struct Attribute {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
-    #[prost(bytes = "vec", repeated, tag = "9")]
-    pub texts: Vec<Vec<u8>>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub texts: Vec<bytes::Bytes>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
     /// In a function's body: the attribute of the call that stands here.
@@ -161,6 +161,8 @@ pub struct Tensor {
     pub float_data: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
     pub int32_data: Vec<i32>,
+    #[prost(bytes = "vec", repeated, tag = "6")]
+    pub string_data: Vec<Vec<u8>>,
     #[prost(int64, repeated, tag = "7")]
     pub int64_data: Vec<i64>,
     #[prost(string, tag = "8")]
@@ -219,10 +221,16 @@ pub struct Type {
     pub tensor: Option<TensorType>,
     #[prost(bytes = "bytes", optional, tag = "4")]
     pub sequence: Option<bytes::Bytes>,
-    #[prost(bytes = "bytes", optional, tag = "5")]
-    pub map: Option<bytes::Bytes>,
+    #[prost(message, optional, boxed, tag = "5")]
+    pub map: Option<Box<MapType>>,
     #[prost(bytes = "bytes", optional, tag = "9")]
     pub optional: Option<bytes::Bytes>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MapType {
+    #[prost(message, optional, boxed, tag = "2")]
+    pub value: Option<Box<Type>>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -7,6 +7,9 @@ use super::proto;
 /// ONNX's number for each of [`DType::ALL`].
 const CODES: [i32; 13] = [9, 3, 5, 6, 7, 2, 4, 12, 13, 10, 16, 1, 11];
 
+/// ONNX's number for strings.
+pub const TEXT: i32 = 8;
+
 pub fn code(dtype: DType) -> i32 {
     CODES[dtype as usize]
 }
@@ -50,6 +53,15 @@ pub fn inline(stored: &proto::Tensor, file: &Bytes) -> Result<Array> {
         _ => from_bits(stored.int32_data.len(), &|at| stored.int32_data[at] as u64),
     };
     elements.reshape(shape)
+}
+
+/// The elements of a tensor of strings.
+pub fn texts(stored: &proto::Tensor) -> Result<Vec<&str>> {
+    let count = shape(&stored.dims)?.into_iter().fold(1, usize::saturating_mul);
+    let given = stored.string_data.len();
+    ensure!(count == given, "the shape {:?} needs {count} strings, not {given}", stored.dims);
+    let texts = stored.string_data.iter().map(|bytes| str::from_utf8(bytes));
+    texts.collect::<Result<_, _>>().map_err(|_| Error::new("a string is not UTF-8"))
 }
 
 /// `raw_data` as a range of the file's own bytes, which know whether they are mapped.

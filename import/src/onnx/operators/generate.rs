@@ -7,6 +7,7 @@ use super::working_type;
 use crate::onnx::convert::node::{Item, Node, shape_of};
 use crate::onnx::convert::operator::{Operator, item, one};
 use crate::onnx::convert::stored::stored_tensor;
+use crate::onnx::convert::text;
 
 pub(super) const OPERATORS: &[Operator] = &[
     item("Constant", constant),
@@ -30,8 +31,13 @@ fn constant(b: &mut Builder, node: &Node) -> Result<Item> {
         Array::vector(numbers.to_vec())
     } else if let Some(numbers) = node.ints("value_ints")? {
         Array::vector(numbers.to_vec())
+    } else if let Some(one) = node.text("value_string")? {
+        return text::constant(b, node.model, &[one], &[]);
+    } else if node.attribute("value_strings").is_some() {
+        let texts = node.texts("value_strings")?;
+        return text::constant(b, node.model, &texts, &[texts.len()]);
     } else {
-        bail!(Unsupported, "the constant holds no numbers, and strings are not supported");
+        bail!("the constant has no value");
     };
     b.constant(array).map(Item::Tensor)
 }

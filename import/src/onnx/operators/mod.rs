@@ -16,6 +16,7 @@ mod hidden;
 mod indexing;
 mod loss;
 mod microsoft;
+mod ml;
 mod normalize;
 mod packing;
 mod pool;
@@ -74,6 +75,11 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("", signal::OPERATORS),
     ("", slicing::OPERATORS),
     ("", text::OPERATORS),
+    ("ai.onnx.ml", ml::encoders::OPERATORS),
+    ("ai.onnx.ml", ml::features::OPERATORS),
+    ("ai.onnx.ml", ml::linear::OPERATORS),
+    ("ai.onnx.ml", ml::svm::OPERATORS),
+    ("ai.onnx.ml", ml::trees::OPERATORS),
     ("ai.onnx.preview", attention::PREVIEW_OPERATORS),
     ("com.microsoft", microsoft::attention::OPERATORS),
     ("com.microsoft", microsoft::blocks::OPERATORS),

@@ -13,6 +13,7 @@ mod ranks;
 mod refusals;
 mod sequences;
 mod text;
+mod trees;
 
 use prost::Message;
 use tensorkiln_import::onnx::{Model, Options, proto};

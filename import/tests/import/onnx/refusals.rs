@@ -41,15 +41,14 @@ fn every_unknown_operator_is_listed_at_once() {
         y = If(flag) then_branch=@side else_branch=@side
         output y
         graph side
-        d = ai.onnx.ml.Binarizer(c)
+        d = ai.onnx.ml.Blender(c)
         output d
         function Wrapper
         input p
         q = StringSplit(p)
         output q",
     );
-    let names =
-        ["com.example:Wobble (node \"a\" and 1 more)", "ai.onnx.ml:Binarizer", "StringSplit"];
+    let names = ["com.example:Wobble (node \"a\" and 1 more)", "ai.onnx.ml:Blender", "StringSplit"];
     assert_says(message, &[&["3 operators are not supported"], &names[..]].concat());
 }
 

@@ -4,6 +4,7 @@
 //! input x f32[n,2]
 //! const w f32[2] 1 2
 //! y = Loop(count, , x) body=@step axes=[0,1] alpha=0.5 mode='edge' k=$outer
+//! z = ml.LabelEncoder(y) keys_floats=[0.5,2] values_strings=['a','b']
 //! output y
 //! graph step                 (or: function Name; the lines after it are its body)
 //! ```
@@ -42,8 +43,11 @@ pub fn value_info(name: &str, ty: Option<&str>) -> proto::ValueInfo {
         Ok(size) => proto::Axis { size: Some(size), ..Default::default() },
         Err(_) => proto::Axis { size: None, name: (*size).into() },
     };
-    let ty = ty.map(split_type).map(|(dtype, axes)| {
-        let element = tensor("", &Array::scalar(Scalar::from_i64(dtype, 0))).data_type;
+    let ty = ty.map(|ty| {
+        let numeric = ty.replace("text[", "u8[");
+        let (dtype, axes) = split_type(&numeric);
+        let number = tensor("", &Array::scalar(Scalar::from_i64(dtype, 0))).data_type;
+        let element = if numeric == ty { number } else { 8 };
         let shape = Some(proto::Shape { axes: axes.iter().map(axis).collect() });
         proto::Type { tensor: Some(proto::TensorType { element, shape }), ..Default::default() }
     });
@@ -61,10 +65,18 @@ fn attribute(text: &str, sections: &Sections) -> proto::Attribute {
         attribute.reference = outer.into();
     } else if value.starts_with('\'') {
         (attribute.kind, attribute.text) = (kind::TEXT, Some(value.trim_matches('\'').into()));
-    } else if value.starts_with('[') {
-        let items = value.trim_matches(['[', ']']).split_terminator(',');
-        (attribute.kind, attribute.ints) =
-            (kind::INTS, items.map(|n| n.parse().unwrap()).collect());
+    } else if let Some(list) = value.strip_prefix('[') {
+        let items = list.trim_end_matches(']').split_terminator(',');
+        if list.starts_with('\'') {
+            let text = |item: &str| item.trim_matches('\'').to_owned().into();
+            (attribute.kind, attribute.texts) = (kind::TEXTS, items.map(text).collect());
+        } else if list.contains('.') {
+            (attribute.kind, attribute.floats) =
+                (kind::FLOATS, items.map(|n| n.parse().unwrap()).collect());
+        } else {
+            (attribute.kind, attribute.ints) =
+                (kind::INTS, items.map(|n| n.parse().unwrap()).collect());
+        }
     } else if let Ok(number) = value.parse() {
         (attribute.kind, attribute.int) = (kind::INT, Some(number));
     } else {
@@ -82,7 +94,7 @@ fn node(line: &str, sections: &Sections) -> proto::Node {
         inputs: inputs.split_terminator(',').map(|name| name.trim().into()).collect(),
         outputs: outputs.split(' ').map(String::from).collect(),
         op_type: op_type.into(),
-        domain: domain.into(),
+        domain: if domain == "ml" { "ai.onnx.ml" } else { domain }.into(),
         attributes: attributes.split_whitespace().map(|text| attribute(text, sections)).collect(),
         ..Default::default()
     }

@@ -57,6 +57,7 @@ pub fn evaluate(op: &Op, operands: &[&Array], ty: &TensorType) -> Result<Array> 
         (Op::Suppress, &[boxes, groups, threshold, most]) => {
             suppress(boxes, groups, threshold, most)?
         }
+        (Op::Forest(forest), [x]) => forest.evaluate(x, 0..forest.roots.len()),
         (Op::Reduce(reduction, axes), [x]) => sums::reduce(x, *reduction, axes, shape)?,
         (Op::Scan(reduction), [x]) => sums::scan(x, *reduction),
         (Op::MatMul { accumulator }, [a, b]) => sums::matmul(a, b, *accumulator, shape),
