@@ -56,6 +56,10 @@ pub use options::{Backend, Options};
 pub use tensor::shape::{Axes, Dim, IntoShape, TensorType};
 pub use tensor::{Operand, Tensor, Variable, Window};
 pub use tensorkiln_derive::Tree;
-pub use transform::{cond, while_loop};
-pub use tree::{Arguments, Flattener, Parser, Tree, flatten, map_tensors};
+pub use transform::{
+    ScanOptions, cond, custom_gradient, jacobian, jvp, scan, scan_with, vmap, while_loop,
+};
+pub use tree::{
+    Arguments, Flattener, Parser, Tree, flatten, load_tree, map_tensors, save_tree, zip_tensors,
+};
 pub use view::{OutputBuffer, TensorView};

@@ -66,6 +66,8 @@ pub fn optimize(graph: &Graph, layout: &Layout, strict: bool, hooks: Hooks) -> R
         let graph = pass!(hooks, "widen_halves", widen_halves(&graph, strict)?);
         pass!(hooks, "simplify", simplify(&graph)?)
     };
+    // Before products are packed, since small ones are unrolled.
+    let graph = pass!(hooks, "lower_recurrences", lower_recurrences(&graph, strict)?);
     let graph = pass!(hooks, "choose_layouts", choose_layouts(&graph, layout, strict)?);
     let graph = pass!(hooks, "pack_weights", pack_weights(&graph, layout)?);
     let graph = pass!(hooks, "prepare_ordered", prepare_ordered(&graph)?);

@@ -287,7 +287,7 @@ impl Builder {
         self.push_several(Op::Call(call.into()), operands)
     }
 
-    /// Adds an `If`, a `While` or a `Call`, and gives its results.
+    /// Adds a node that has several results, and gives them. They follow it in the graph.
     pub fn push_several(&mut self, op: Op, operands: &[Value]) -> Result<Vec<Value>> {
         let count = op.results().map_or(0, |results| results.len());
         let node = self.push(op, operands)?;
@@ -298,8 +298,8 @@ impl Builder {
 /// Bodies are left out because hashing them costs more than merging them could save.
 fn is_mergeable(op: &Op) -> bool {
     match op {
-        Op::Input(..) | Op::DefineSize(_) | Op::If { .. } | Op::While(_) => false,
-        op => !op.has_effect(),
+        Op::Input(..) | Op::DefineSize(_) => false,
+        op => op.bodies().is_empty() && !op.has_effect(),
     }
 }
 

@@ -53,6 +53,23 @@ impl Body {
     }
 }
 
+/// A body as a function of its own.
+pub struct Closure {
+    /// Takes what the body [carried](Builder::carried), and then what it captured.
+    pub graph: Graph,
+    /// The values of the graph around it that it reads.
+    pub captured: Vec<Value>,
+    /// How many late sizes had been named before it began.
+    late_sizes: usize,
+}
+
+impl Closure {
+    /// Whether `size` has a value only inside.
+    pub(crate) fn owns(&self, size: &Dim) -> bool {
+        size.symbols().iter().any(|symbol| late_number(symbol) > self.late_sizes)
+    }
+}
+
 /// Where an output of a body comes from.
 #[derive(Clone, Copy, Debug)]
 pub enum Yield {
@@ -103,6 +120,25 @@ impl Builder {
         let scope = self.begin_body();
         let outputs = build(self);
         self.end_body(scope, outputs)
+    }
+
+    /// `body`, closed.
+    pub fn closure(&self, body: &Body) -> Result<Closure> {
+        let captures = self.captures([body]);
+        let graph = self.close(body, &captures)?;
+        Ok(Closure { graph, captured: captures.passed, late_sizes: body.late_sizes })
+    }
+
+    /// The function that `build` makes of values of `types`.
+    pub fn function(
+        &mut self,
+        types: &[TensorType],
+        build: impl FnOnce(&mut Self, &[Value]) -> Result<Vec<Value>>,
+    ) -> Result<Closure> {
+        let origin = self.origin().clone();
+        let body = self.body(|b| b.carried(types).and_then(|inputs| build(b, &inputs)));
+        self.set_origin(origin);
+        self.closure(&body?)
     }
 
     /// Runs `build`, and takes back all that it added if it fails.
@@ -167,6 +203,27 @@ impl Builder {
         let bodies = [Arc::new(close(&bodies[0])?), Arc::new(close(&bodies[1])?)];
         let operands = [vec![condition], captures.passed].concat();
         self.push_several(Op::If { bodies, results }, &operands)
+    }
+
+    /// A branch whose sides are what `build` makes of `bodies`. One that always fails still does.
+    pub(crate) fn branch_like(
+        &mut self,
+        condition: Value,
+        bodies: &[Arc<Graph>; 2],
+        mut build: impl FnMut(&mut Self, &Graph) -> Result<Vec<Value>>,
+    ) -> Result<Vec<Value>> {
+        let origin = self.origin().clone();
+        let mut side = |body: &Graph| match body
+            .guards
+            .iter()
+            .find(|guard| guard.condition.decide() == Some(false))
+        {
+            Some(guard) => Ok(Err(Error::new(&guard.message))),
+            None => self.body(|b| build(b, body)).map(Ok),
+        };
+        let sides = [side(&bodies[0])?, side(&bodies[1])?];
+        self.set_origin(origin);
+        self.branch(condition, sides)
     }
 
     /// The types that can hold the outputs of either body.
@@ -295,6 +352,8 @@ impl Builder {
             read.extend(body.hoisted.values());
         }
         let may_copy = |node: &Node| match node.op {
+            // A gradient may yet be taken with respect to it.
+            _ if self.is_literal && node.ty.dtype.is_float() => false,
             Op::Constant(_) | Op::Sizes(_) | Op::Iota(_) => true,
             Op::Concat(_) | Op::Pad { .. } | Op::Cast(_) => node.ty.fixed_shape().is_some(),
             _ => node.op.is_view(),

@@ -75,10 +75,11 @@ impl Builder {
             (Op::Select, &[condition, a, b]) if let Some(known) = self.as_uniform(condition) => {
                 return Ok(Some(if known.bits() != 0 { a } else { b }));
             }
+            (Op::Select, &[_, a, b]) if a == b => return Ok(Some(a)),
             (Op::Constant(_) | Op::Iota(_) | Op::Broadcast(_) | Op::Input(..), _) => {
                 return Ok(None);
             }
-            _ if !is_small(ty) || op.results().is_some() => return Ok(None),
+            _ if !is_small(ty) || op.has_results() => return Ok(None),
             _ => {}
         }
         if let Some(array) = self.graph.fold(op, operands, ty, MAX_FOLDED_ELEMENTS) {

@@ -39,6 +39,7 @@ fn requirements(graph: &Graph, node: &Node) -> Vec<Condition> {
                 .map(|room| natural(&(room * &reads)))
                 .collect()
         }
+        Op::Recur(_, recurrence) => vec![natural(&recurrence.steps)],
         Op::Pad { before, after, .. } => vec![natural(before), natural(after)],
         Op::Windows { window, .. } => vec![filled(window)],
         Op::Conv(conv) => {

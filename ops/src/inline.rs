@@ -7,12 +7,16 @@ use rustc_hash::FxHashMap;
 use tensorkiln_ir::graph::Guard;
 use tensorkiln_ir::{Atom, Dim, Graph, Node, Op, Result, Symbol, TensorType, Value};
 
-use crate::Builder;
+use crate::gradient::Differentiated;
+use crate::{Builder, Steps};
 
 /// The sizes that take the place of a copied graph's named and late sizes. Others stay.
 pub type Sizes = FxHashMap<Symbol, Dim>;
 
-fn renamed(size: &Dim, sizes: &Sizes) -> Dim {
+/// Gives all that a node yields, from its operands.
+type Rule<'a, T> = &'a mut dyn FnMut(&mut Builder, Value, &[T], &mut Sizes) -> Result<Vec<T>>;
+
+pub(crate) fn renamed(size: &Dim, sizes: &Sizes) -> Dim {
     size.substitute(&mut |atom| match atom {
         Atom::Symbol(symbol) => sizes.get(symbol).cloned(),
         _ => None,
@@ -54,33 +58,49 @@ impl Builder {
             let shape: Vec<Dim> = taken.shape.iter().map(|size| renamed(size, sizes)).collect();
             inputs.push(self.coerce(operand, &shape)?);
         }
+        self.replay(graph, &inputs, sizes, &mut |b, value, operands, sizes| {
+            b.copy_node(graph, &graph[value], operands, sizes)
+        })
+    }
+
+    /// Adds the guards of `graph`, and what `rule` makes of each node but inputs and results. A `T`
+    /// stands for one of its values.
+    pub(crate) fn replay<T: Copy>(
+        &mut self,
+        graph: &Graph,
+        inputs: &[T],
+        sizes: &mut Sizes,
+        rule: Rule<'_, T>,
+    ) -> Result<Vec<T>> {
         let origin = self.origin().clone();
-        let outputs = self.copy_graph(graph, &inputs, sizes);
+        let outputs = self.replay_nodes(graph, inputs, sizes, rule);
         self.set_origin(origin);
         outputs
     }
 
-    fn copy_graph(
+    fn replay_nodes<T: Copy>(
         &mut self,
         graph: &Graph,
-        inputs: &[Value],
+        inputs: &[T],
         sizes: &mut Sizes,
-    ) -> Result<Vec<Value>> {
+        rule: Rule<'_, T>,
+    ) -> Result<Vec<T>> {
         // Guards go first where they can: their messages are better than those of the nodes.
         let (late, early): (Vec<_>, Vec<_>) = graph
             .guards
             .iter()
             .partition(|guard| guard.condition.dims().into_iter().any(Dim::is_late));
         early.into_iter().try_for_each(|guard| self.copy_guard(guard, sizes))?;
-        let mut copies: Vec<Vec<Value>> = Vec::new();
-        for node in graph.nodes() {
+        let mut copies: Vec<Vec<T>> = Vec::new();
+        for (value, node) in graph.values().zip(graph.nodes()) {
             copies.push(match node.op {
                 Op::Input(position, _) => vec![inputs[position]],
                 Op::Result(position) => vec![copies[node.operands[0].position()][position]],
                 _ => {
                     let operands: Vec<_> =
                         node.operands.iter().map(|v| copies[v.position()][0]).collect();
-                    self.copy_node(graph, node, &operands, sizes)?
+                    self.set_origin(node.origin.clone());
+                    rule(self, value, &operands, sizes)?
                 }
             });
         }
@@ -129,8 +149,16 @@ impl Builder {
                 let pairs = values.into_iter().zip(shapes);
                 pairs.map(|(value, shape)| self.coerce(value, &shape.collect::<Vec<_>>())).collect()
             }
-            &Op::Cast(dtype) if self.is_literal && dtype == self.dtype(operands[0]) => {
-                Ok(vec![self.detach(operands[0])?])
+            op if let Some(mark) = op.compound::<Differentiated>() => {
+                let (results, inputs) = operands.split_at(mark.results);
+                self.differentiated(mark.rule.renamed(sizes)?, results, inputs)
+            }
+            Op::Recur(body, recurrence) => {
+                let (initial, scanned, fixed) = recurrence.split(operands);
+                let steps = Steps::of(recurrence, sizes);
+                self.recur(&steps, initial, scanned, |b, inputs| {
+                    b.inline_with(body, &[inputs, fixed].concat(), &mut sizes.clone())
+                })
             }
             Op::While(body) => self.copy_loop(graph, node, body, operands, sizes),
             Op::Call(_) => {

@@ -3,6 +3,7 @@
 //! A call first compares its exact signature with the last call's, then with others that were
 //! seen lately. Only after that are paths spelled out to see which axes are symbolic.
 
+use std::io::Write;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
@@ -16,6 +17,9 @@ use crate::tree::{Description, Key};
 
 /// Exact signatures are forgotten all at once when there are this many.
 const MAX_SHORTCUTS: usize = 1024;
+
+/// After a plain float has caused this many captures, it is taken for a value and not a setting.
+const FLOAT_CAPTURES: usize = 4;
 
 /// What a capture serves.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -50,6 +54,8 @@ pub(super) struct Capture<O> {
 pub(super) struct Captures<O> {
     pub(super) state: State,
     pub(super) count: usize,
+    /// How many captures were made because a plain float changed.
+    float_captures: usize,
     pub(super) recapture_reason: Option<String>,
     pub(super) eager_reason: Option<String>,
     pub(super) newest: Option<Arc<Capture<O>>>,
@@ -68,6 +74,7 @@ impl<O> Captures<O> {
         Self {
             state: State::Pending,
             count: 0,
+            float_captures: 0,
             recapture_reason: None,
             eager_reason: None,
             newest: None,
@@ -138,6 +145,18 @@ impl<O> Captures<O> {
         }
         let earlier = self.last_used.as_ref().map(|(_, earlier)| earlier);
         self.recapture_reason = earlier.map(|earlier| capture.change_since(earlier));
+        if let Some(path) =
+            earlier.and_then(|it| capture.description.changed_float(&it.description))
+        {
+            self.float_captures += 1;
+            if self.float_captures == FLOAT_CAPTURES {
+                _ = writeln!(
+                    std::io::stderr(),
+                    "warning: a `jit` function is compiled again for each new value of its argument `{path}`\n  \
+                     help: pass it as a tensor, with `Tensor::scalar`, to compile once"
+                );
+            }
+        }
         (self.state, self.count) = (State::Compiled, self.count + 1);
         pinned.sort_unstable();
         pinned.dedup();

@@ -267,10 +267,13 @@ impl<I: ?Sized, O> Jit<I, O> {
         })
     }
 
+    pub(super) fn graph(&self) -> Result<Graph> {
+        let Capture { native, graph, .. } = &*self.newest()?;
+        Ok(Graph::new(graph.clone(), native.state()?, native.functions.clone()))
+    }
+
     pub(super) fn take_graph(&self) -> Result<Graph> {
-        let capture = self.newest()?;
-        let Capture { native, graph, .. } = &*capture;
-        let graph = Graph::new(graph.clone(), native.state()?, native.functions.clone());
+        let graph = self.graph()?;
         let mut captures = self.captures();
         ensure!(captures.state != State::Taken, "{}", taken());
         captures.retire(State::Taken);

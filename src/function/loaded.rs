@@ -82,8 +82,12 @@ impl Loaded {
         self.native()?.arena_bytes(&inputs_of(inputs)?)
     }
 
+    pub(super) fn graph(&self) -> Result<Graph> {
+        Ok(self.graph.clone().with_state(self.native()?.state()?))
+    }
+
     pub(super) fn take_graph(&self) -> Result<Graph> {
-        let graph = self.graph.clone().with_state(self.native()?.state()?);
+        let graph = self.graph()?;
         if self.is_taken.swap(true, Ordering::Relaxed) { Err(taken()) } else { Ok(graph) }
     }
 }

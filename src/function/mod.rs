@@ -129,8 +129,25 @@ impl<I: ?Sized, O> CompiledFunction<I, O> {
         self.jit().map_or(0, |jit| jit.captures().bytes())
     }
 
-    /// Moves out the graph of the latest capture, with the current values of its state. The
-    /// function is then Taken. It fails when Pending, Eager or Taken.
+    /// A copy of the graph of the latest capture, with the current values of its state. It fails
+    /// when Pending, Eager or Taken.
+    ///
+    /// ```
+    /// use tensorkiln::{Tensor, jit};
+    /// let f = jit(|x: &Tensor| x + 1);
+    /// f.call(&Tensor::scalar(1u8))?;
+    /// assert_eq!(f.graph()?.inputs().len(), 1);
+    /// assert_eq!(f.call(&Tensor::scalar(2u8))?.item::<u8>()?, 3);
+    /// # Ok::<(), tensorkiln::Error>(())
+    /// ```
+    pub fn graph(&self) -> Result<Graph> {
+        match &self.0 {
+            Source::Callable(jit) => jit.graph(),
+            Source::Graph(loaded, _) => loaded.graph(),
+        }
+    }
+
+    /// As [`CompiledFunction::graph`], after which the function is Taken and refuses calls.
     pub fn take_graph(&self) -> Result<Graph> {
         match &self.0 {
             Source::Callable(jit) => jit.take_graph(),

@@ -16,7 +16,12 @@ use crate::{Error, Options, Result};
 /// joining and of dropping.
 const MAX_DEPTH: usize = 48;
 
-static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| Programs::new(Options::new()));
+static PROGRAMS: LazyLock<Arc<Programs>> = LazyLock::new(|| Programs::new(Options::new()).into());
+
+/// The programs of all that runs outside `jit`.
+pub(crate) fn programs() -> Arc<Programs> {
+    PROGRAMS.clone()
+}
 
 /// One result of an operation that may not have run yet.
 pub(crate) struct Pending {

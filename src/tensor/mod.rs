@@ -38,11 +38,13 @@ mod display;
 mod elementwise;
 mod indexing;
 mod layers;
-mod lazy;
+pub(crate) mod lazy;
+mod linalg;
 pub(crate) mod native;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod operators;
+mod random;
 mod reduce;
 pub(crate) mod shape;
 pub(crate) mod trace;

@@ -15,6 +15,35 @@ fn by(reduction: Reduction) -> impl Fn(&mut Builder, Value, &[usize], bool) -> i
     move |b, x, axes, keep| b.reduce(reduction, x, axes, keep)
 }
 
+/// Bools and integers of under 32 bits as 64-bit ones, since their sums rarely fit their own type.
+fn countable(b: &mut Builder, x: Value) -> ir::Result<Value> {
+    match b.dtype(x) {
+        dtype if dtype.is_float() || dtype.size() >= 4 => Ok(x),
+        ir::DType::U8 | ir::DType::U16 => b.cast(x, ir::DType::U64),
+        _ => b.cast(x, ir::DType::I64),
+    }
+}
+
+fn total(
+    reduction: Reduction,
+) -> impl Fn(&mut Builder, Value, &[usize], bool) -> ir::Result<Value> {
+    move |b, x, axes, keep| countable(b, x).and_then(|x| b.reduce(reduction, x, axes, keep))
+}
+
+fn running(reduction: Reduction) -> impl Fn(&mut Builder, Value, usize) -> ir::Result<Value> {
+    move |b, x, axis| countable(b, x).and_then(|x| b.scan(reduction, x, axis, false, false))
+}
+
+/// `statistic`, which takes bools and integers as `f64`.
+fn in_floats(
+    statistic: impl Fn(&mut Builder, Value, &[usize], bool) -> ir::Result<Value>,
+) -> impl Fn(&mut Builder, Value, &[usize], bool) -> ir::Result<Value> {
+    move |b, x, axes, keep| {
+        let x = if b.dtype(x).is_float() { x } else { b.cast(x, ir::DType::F64)? };
+        statistic(b, x, axes, keep)
+    }
+}
+
 fn of_truths(
     reduction: Reduction,
 ) -> impl Fn(&mut Builder, Value, &[usize], bool) -> ir::Result<Value> {
@@ -48,24 +77,25 @@ macro_rules! reductions {
 
 impl Tensor {
     reductions! {
-        /// The sum along `axes`.
+        /// The sum along `axes`. That of bools or of integers under 32 bits is an `i64`, or for unsigned
+        /// ones a `u64`. Wider integers keep their type, and wrap.
         #[doc = example!("x.sum(-1)" => [2], [-1.0, 7.0])]
-        sum sum_keepdim sum_all = by(Reduction::Sum);
-        /// The product along `axes`.
+        sum sum_keepdim sum_all = total(Reduction::Sum);
+        /// The product along `axes`, of the type that a [sum](Tensor::sum) has.
         #[doc = example!("x.prod_keepdim(0)" => [1, 2], [3.0, -8.0])]
-        prod prod_keepdim prod_all = by(Reduction::Product);
+        prod prod_keepdim prod_all = total(Reduction::Product);
         /// The least element along `axes`; NaN if any is.
         #[doc = example!("x.min(1)" => [2], [-2.0, 3.0])]
         min min_keepdim min_all = by(Reduction::Min);
         /// The greatest element along `axes`; NaN if any is.
         #[doc = example!("x.max_keepdim([0, 1])" => [1, 1], [4.0])]
         max max_keepdim max_all = by(Reduction::Max);
-        /// The mean along `axes`. That of integers is rounded towards 0.
+        /// The mean along `axes`. That of integers or bools is an `f64`.
         #[doc = example!("x.mean(0)" => [2], [2.0, 1.0])]
-        mean mean_keepdim mean_all = Builder::mean;
-        /// The mean squared distance from the mean, along `axes`.
+        mean mean_keepdim mean_all = in_floats(Builder::mean);
+        /// The mean squared distance from the [mean](Tensor::mean), along `axes`.
         #[doc = example!("x.var(0)" => [2], [1.0, 9.0])]
-        var var_keepdim var_all = Builder::variance;
+        var var_keepdim var_all = in_floats(Builder::variance);
     }
 
     /// `log(sum(exp(x)))` along `axes`, without overflow.
@@ -103,18 +133,18 @@ impl Tensor {
         self.along("argmin", axis, |b, x, axis| b.argmin(x, axis, false))
     }
 
-    /// The running sum along an axis.
+    /// The running [sum](Tensor::sum) along an axis.
     #[doc = example!("x.cumsum(0)" => [2, 2], [1.0, -2.0, 4.0, 2.0])]
     #[track_caller]
     pub fn cumsum(&self, axis: isize) -> Tensor {
-        self.along("cumsum", axis, Builder::cumsum)
+        self.along("cumsum", axis, running(Reduction::Sum))
     }
 
-    /// The running product along an axis.
+    /// The running [product](Tensor::prod) along an axis.
     #[doc = example!("x.cumprod(1)" => [2, 2], [1.0, -2.0, 3.0, 12.0])]
     #[track_caller]
     pub fn cumprod(&self, axis: isize) -> Tensor {
-        self.along("cumprod", axis, |b, x, axis| b.scan(Reduction::Product, x, axis, false, false))
+        self.along("cumprod", axis, running(Reduction::Product))
     }
 
     /// Sorted along an axis, least first. NaN is the greatest value.

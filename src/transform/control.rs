@@ -1,12 +1,11 @@
 //! Branches and loops that stay in the compiled code.
 
 use tensorkiln_ir::{self as ir, ensure};
-use tensorkiln_ops::Body;
 
+use super::capture::{capture_body, rebuild, structure, types, with_error};
 use crate::tensor::origin;
-use crate::tensor::trace::{fail, is_active, with};
-use crate::tree::Flattener;
-use crate::{Error, Parser, Result, Tensor, Tree, flatten, map_tensors};
+use crate::tensor::trace::{is_active, with};
+use crate::{Result, Tensor, Tree, flatten};
 
 /// Runs one of two closures, by a bool tensor of one element.
 ///
@@ -87,7 +86,7 @@ fn capture_loop<T: Tree + Clone>(
     step: &dyn Fn(&T) -> T,
 ) -> Result<Vec<Tensor>> {
     let (first, carried) = (condition(initial), flatten(initial));
-    let mut types = carried.iter().map(|tensor| tensor.ir_type()).collect::<Result<Vec<_>>>()?;
+    let mut types = types(initial)?;
     loop {
         let (next, body) = capture_body(origin, &types, |current| {
             let next = step(&rebuild(initial.clone(), current));
@@ -113,24 +112,6 @@ fn capture_loop<T: Tree + Clone>(
     }
 }
 
-/// Captures a closure, which gets the carried tensors and gives a tree and perhaps a condition.
-fn capture_body<T: Tree>(
-    origin: &ir::Origin,
-    carried: &[ir::TensorType],
-    closure: impl FnOnce(Result<Vec<Tensor>>) -> (T, Option<Tensor>),
-) -> (T, Result<Body>) {
-    let mut scope = None;
-    let (tree, condition) = closure(with(|trace| {
-        scope = Some(trace.begin_body());
-        trace.carried(carried)
-    }));
-    let body = with(|trace| {
-        let scope = scope.ok_or_else(|| Error::new("the body never began"))?;
-        trace.end_body(scope, origin, &Vec::from_iter(condition.iter().chain(flatten(&tree))))
-    });
-    (tree, body)
-}
-
 fn truth(condition: &Tensor, origin: &ir::Origin) -> Result<bool> {
     let ty = condition.ir_type()?;
     ensure!(
@@ -138,22 +119,4 @@ fn truth(condition: &Tensor, origin: &ir::Origin) -> Result<bool> {
         "{origin}: a condition must be one bool, not {ty}"
     );
     condition.item()
-}
-
-fn structure<T: Tree>(tree: &T) -> (crate::tree::Key, usize) {
-    let mut flattener = Flattener::new();
-    tree.flatten(&mut flattener);
-    (flattener.key, flattener.tensors.len())
-}
-
-/// A tree like `template` that holds `tensors`, or else their error.
-pub(super) fn rebuild<T: Tree>(template: T, tensors: Result<Vec<Tensor>>) -> T {
-    let tree = tensors.and_then(|tensors| Parser::new(tensors, &[]).finish_with(&template));
-    tree.unwrap_or_else(|error| with_error(template, error))
-}
-
-/// Puts `error` in the place of each tensor. The tree may have none, so the call fails too.
-fn with_error<T: Tree>(tree: T, error: Error) -> T {
-    fail(error.clone());
-    map_tensors(&tree, |_| Tensor::deferred_error(error.clone())).unwrap_or(tree)
 }

@@ -57,6 +57,13 @@ impl Description {
         description
     }
 
+    /// The path of a float that differs from `earlier`.
+    pub(crate) fn changed_float(&self, earlier: &Self) -> Option<&str> {
+        let is_float = |text: &str| text.parse::<f64>().is_ok() && text.parse::<i128>().is_err();
+        let mut changed = earlier.leaves.iter().zip(&self.leaves).filter(|(old, new)| old != new);
+        changed.find(|(_, new)| is_float(&new.1)).map(|(_, new)| new.0.as_str())
+    }
+
     /// The first leaf that differs from `earlier`, in words.
     pub(crate) fn change_since(&self, earlier: &Self) -> Option<String> {
         let (old, new) = earlier.leaves.iter().zip(&self.leaves).find(|(old, new)| old != new)?;

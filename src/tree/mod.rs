@@ -1,16 +1,21 @@
 //! Arguments and results as trees of tensors.
 
+mod files;
 mod flatten;
 mod impls;
 mod parser;
 
+pub use files::{load_tree, save_tree};
 pub(crate) use flatten::{Description, Key};
 pub use flatten::{Flattener, flatten};
 pub use parser::Parser;
 
-use crate::Result;
+use crate::{Error, Result, Tensor};
 
-/// A value that holds tensors: a [`Tensor`](crate::Tensor), or a tuple, an array, a `Vec`, an
+/// What a tree that is no argument or result is called in its paths.
+const ROOT: &str = "tree";
+
+/// A value that holds tensors: a [`Tensor`], or a tuple, an array, a `Vec`, an
 /// `Option`, a `Box` or a map of trees, or a struct or an enum with `#[derive(Tree)]`.
 ///
 /// Numbers, bools and strings are trees with no tensor. They take no slot when a tree is
@@ -95,9 +100,33 @@ pub(crate) mod sealed {
 /// assert_eq!((x.item::<i32>()?, name), (20, "kept"));
 /// # Ok::<(), tensorkiln::Error>(())
 /// ```
-pub fn map_tensors<T: Tree>(
-    tree: &T,
-    change: impl FnMut(&crate::Tensor) -> crate::Tensor,
-) -> Result<T> {
+pub fn map_tensors<T: Tree>(tree: &T, change: impl FnMut(&Tensor) -> Tensor) -> Result<T> {
     Parser::new(flatten(tree).into_iter().map(change), &[]).finish_with(tree)
+}
+
+/// `first`, with `combine` of each of its tensors and the one at the same path of `second`. It is an
+/// error if their tensors have different paths.
+///
+/// ```
+/// use tensorkiln::{Tensor, zip_tensors};
+/// let (weights, slopes) = (vec![Tensor::scalar(1.0f32)], vec![Tensor::scalar(4.0f32)]);
+/// assert_eq!(zip_tensors(&weights, &slopes, |w, g| w - g * 0.5)?[0].item::<f32>()?, -1.0);
+/// # Ok::<(), tensorkiln::Error>(())
+/// ```
+pub fn zip_tensors<T: Tree>(
+    first: &T,
+    second: &T,
+    mut combine: impl FnMut(&Tensor, &Tensor) -> Tensor,
+) -> Result<T> {
+    let [own, other] = [first, second].map(|tree| Description::of(tree, ROOT).tensors);
+    if own != other {
+        let at = own.iter().zip(&other).take_while(|(a, b)| a == b).count();
+        let [a, b] =
+            [&own, &other].map(|paths| paths.get(at).map_or("no more tensors", String::as_str));
+        return Err(Error::new(format!(
+            "the trees differ: where the first has {a}, the second has {b}"
+        )));
+    }
+    let pairs = flatten(first).into_iter().zip(flatten(second));
+    Parser::new(pairs.map(|(a, b)| combine(a, b)), &[]).finish_with(first)
 }

@@ -265,3 +265,34 @@ fn mistakes_name_their_operation_and_cause() {
         assert!(error.contains(wanted) && error.contains("functions.rs:"), "{error}");
     }
 }
+
+#[test]
+fn statistics_of_integers_are_those_of_numpy() {
+    assert_eq!(Tensor::from([1i32, 2]).mean_all().item::<f64>().unwrap(), 1.5);
+    assert_eq!(Tensor::from([true, false]).var_all().item::<f64>().unwrap(), 0.25);
+    assert_eq!(Tensor::from([true; 3]).sum_all().item::<i64>().unwrap(), 3);
+    assert_eq!(Tensor::from([200u8, 100]).cumsum(0).to_vec::<u64>().unwrap(), [200, 300]);
+    assert_eq!(Tensor::from([-100i8, 100]).prod_all().item::<i64>().unwrap(), -10_000);
+}
+
+#[test]
+#[cfg_attr(not(feature = "cli"), ignore = "starts a program, which an emulator cannot")]
+fn a_float_that_keeps_changing_is_reported_once() {
+    const CHILD: &str = "TENSORKILN_TEST_FLOATS";
+    if std::env::var_os(CHILD).is_some() {
+        let f = jit(|(x, rate, count): &(Tensor, f64, usize)| x * *rate * *count);
+        (0..6).for_each(|count| _ = f.call(&(vector(&[1.0]), 0.5, count)).unwrap());
+        eprintln!("floats");
+        return (1..12)
+            .for_each(|step| _ = f.call(&(vector(&[1.0]), 0.1 / f64::from(step), 1)).unwrap());
+    }
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = command
+        .args(["a_float_that_keeps_changing", "--nocapture"])
+        .env(CHILD, "1")
+        .output()
+        .unwrap();
+    let wanted = "floats\nwarning: a `jit` function is compiled again for each new value of its argument `1`\n  \
+                  help: pass it as a tensor, with `Tensor::scalar`, to compile once\n";
+    assert_eq!(String::from_utf8_lossy(&output.stderr), wanted);
+}

@@ -16,10 +16,13 @@ mod gradients;
 mod graphs;
 #[cfg(feature = "language")]
 mod language;
+mod linalg;
 mod onnx;
 mod random;
+mod random_numbers;
 mod state;
 mod tabular;
+mod transforms;
 mod trees;
 
 use tensorkiln::{Result, Tensor};

@@ -78,3 +78,56 @@ fn a_result_has_the_structure_of_its_template() -> Result<()> {
     assert_eq!(double.take_graph()?.inputs()[5].name(), "layers[2].bias");
     Ok(())
 }
+
+#[derive(Clone, Tree)]
+struct Dense {
+    weight: Tensor,
+    bias: Option<Tensor>,
+}
+
+fn dense(bias: Option<Tensor>) -> Vec<Dense> {
+    vec![Dense { weight: Tensor::from([[1u8, 2, 3]]), bias }]
+}
+
+#[test]
+fn a_saved_tree_is_named_by_paths_and_checked_when_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, tree) = (folder.path().join("weights"), dense(Some(Tensor::from([0.5f64]) * 2)));
+    save_tree(&tree, &path).unwrap();
+    let read = load_tree(&tree, &path).unwrap();
+    assert_eq!(read[0].bias.as_ref().unwrap().to_vec::<f64>().unwrap(), [1.0]);
+    assert_eq!(
+        load_tree(&dense(None), &path).unwrap()[0].weight.to_vec::<u8>().unwrap(),
+        [1, 2, 3]
+    );
+    let misshapen = failure(load_tree(&dense(Some(Tensor::from([0.0f64; 2]))), &path));
+    assert!(
+        misshapen.ends_with(r#"weights: tensor "tree[0].bias" is f64[1], but must be f64[2]"#),
+        "{misshapen}"
+    );
+    assert!(
+        failure(load_tree(&[dense(None), dense(None)].concat(), &path))
+            .ends_with(r#"it has no tensor "tree[1].weight""#)
+    );
+    // A failed save leaves the file as it was, and what was read does not depend on it.
+    assert!(
+        failure(save_tree(&dense(Some(Tensor::from([0.0f64]).reshape([2]))), &path))
+            .starts_with("tree[0].bias")
+    );
+    assert!(
+        load_tree(&tree, &path).is_ok() && std::fs::read_dir(folder.path()).unwrap().count() == 1
+    );
+    std::fs::write(&path, b"cut").unwrap();
+    assert!(failure(load_tree(&tree, &path)).contains("not a safetensors file"));
+    assert_eq!(read[0].weight.to_vec::<u8>().unwrap(), [1, 2, 3]);
+}
+
+#[test]
+fn trees_pair_up_only_by_equal_paths() {
+    let message =
+        failure(zip_tensors(&dense(None), &dense(Some(Tensor::scalar(0u8))), |a, b| a + b));
+    assert_eq!(
+        message,
+        "the trees differ: where the first has no more tensors, the second has tree[0].bias"
+    );
+}

@@ -106,6 +106,10 @@ impl Draft {
         id_of(&mut self.numbered, self.tensors[id])
     }
 
+    pub fn index_fault(&mut self, origin: &Origin) -> FaultId {
+        self.faults.push(format!("{origin}: an index is out of range"))
+    }
+
     pub fn local(&mut self, ty: &TensorType, store: &Use, loads: &[Use]) -> Storage {
         let accesses = [store].into_iter().chain(loads).cloned().collect();
         Storage::Local(self.locals.push(Local { ty: ty.clone(), accesses }))

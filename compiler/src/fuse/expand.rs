@@ -193,9 +193,7 @@ impl Fuser<'_> {
         let mut body = body(self, bound.iter().map(Dim::from).chain(inner.to_vec()).collect());
         for (index, &operand) in bound.into_iter().zip(indices).rev() {
             let position = self.read(operand, outer.to_vec(), &like);
-            let faults = &mut self.drafts[at.site.kernel].faults;
-            let origin = &self.graph[value].origin;
-            let fault = faults.push(format!("{origin}: an index is out of range"));
+            let fault = self.drafts[at.site.kernel].index_fault(&self.graph[value].origin);
             let gather = Expr::Gather { index, fault, operands: [position, body] };
             body = self.push(at.site, gather, self.graph.dtype(data));
         }

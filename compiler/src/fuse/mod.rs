@@ -121,6 +121,7 @@ fn fuse_within(
                 fuser.need_buffers(value);
                 fuser.load(value, &uses);
             }
+            Op::Compound(..) => fuser.compute_in_kernel(value),
             Op::Input(..) | Op::Result(_) | Op::RandomKey { .. } => fuser.load(value, &uses),
             _ if precomputed[value.position()] => fuser.load(value, &uses),
             _ if uses.is_empty() && fuser.needed_at[value.position()].is_none() => {}

@@ -1,12 +1,12 @@
 //! Gives a kernel to an [`Operator`](crate::fused::Operator), with its only stage as the epilogue.
 
-use tensorkiln_ir::{Dim, Index, Value};
+use tensorkiln_ir::{Dim, Index, Op, Origin, Value};
 
 use super::draft::Claim;
 use super::{Fuser, Use};
 use crate::fused::{Operands, Usage};
 use crate::stage::index::{complexity, digits, flatten, may_overflow, through_view};
-use crate::stage::{Storage, Subscript};
+use crate::stage::{FaultId, Storage, Subscript};
 
 struct KernelOperands<'f, 'g> {
     fuser: &'f mut Fuser<'g>,
@@ -56,6 +56,20 @@ impl Operands for KernelOperands<'_, '_> {
             }
         }
         self.buffer(best.0).at(best.1)
+    }
+
+    fn result(&mut self, position: usize) -> Option<Storage> {
+        let (graph, draft) = (self.fuser.graph, &mut self.fuser.drafts[self.kernel]);
+        // Passes keep a node's results right after it.
+        let later = (draft.root.as_u32() + 1..graph.nodes().len() as u32).map(Value::from_u32);
+        let mut results = later.take_while(|&value| matches!(graph[value].op, Op::Result(_)));
+        let value = results.find(|&value| graph[value].op == Op::Result(position))?;
+        let storage = draft.tensor(value, Usage::Output);
+        Some(draft.numbered(storage))
+    }
+
+    fn index_fault(&mut self, origin: &Origin) -> FaultId {
+        self.fuser.drafts[self.kernel].index_fault(origin)
     }
 }
 

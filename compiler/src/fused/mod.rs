@@ -121,6 +121,10 @@ pub trait Operands {
     /// An operand's element at `index`, read through as many views as give an offset that `fits`.
     fn in_place(&mut self, operand: usize, index: &[Dim], fits: &dyn Fn(&Dim) -> bool)
     -> Subscript;
+    /// Where one of several results goes, if anything reads it.
+    fn result(&mut self, position: usize) -> Option<Storage>;
+    /// The fault of an index that is out of range.
+    fn index_fault(&mut self, origin: &Origin) -> FaultId;
 }
 
 /// How a kernel uses one of its tensors.

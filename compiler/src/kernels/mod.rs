@@ -7,6 +7,7 @@ mod few_rows;
 pub mod forest;
 pub mod loops;
 pub mod product;
+pub mod recurrence;
 mod row_block;
 mod separable;
 mod siblings;
@@ -62,6 +63,7 @@ pub fn operator(graph: &Graph, value: Value, layout: &Layout) -> Option<Box<dyn 
             Some(Box::new(sort::TopPositions::all(&graph[graph[value].operands[0]].ty, descending)))
         }
         Op::Suppress => Some(Box::new(suppress::Suppress)),
+        op @ Op::Compound(..) => Some(Box::new(op.compound::<recurrence::Program>()?.clone())),
         op @ Op::Extension(..) => privates.iter().find_map(|private| private(op)),
         _ => None,
     }

@@ -45,7 +45,8 @@ fn must_round(graph: &Graph) -> Vec<bool> {
         let node = &graph[value];
         let needs_bits = match node.op {
             Op::Cast(to) if to.is_half() && to != graph.dtype(node.operands[0]) => true,
-            Op::Bitcast(_) | Op::If { .. } | Op::While(_) | Op::Call(_) => true,
+            Op::Bitcast(_) => true,
+            _ if node.op.has_results() => true,
             _ => rounded[value.position()] && passes_numbers_on(node),
         };
         node.operands.iter().for_each(|operand| rounded[operand.position()] |= needs_bits);

@@ -5,6 +5,7 @@ mod isolate;
 mod layouts;
 mod ordered;
 mod quantized;
+mod recurrences;
 mod simplify;
 mod split;
 
@@ -13,6 +14,7 @@ pub use isolate::isolate;
 pub use layouts::{choose_layouts, pack_weights};
 pub use ordered::prepare_ordered;
 pub use quantized::multiply_in_integers;
+pub use recurrences::lower_recurrences;
 pub use simplify::simplify;
 pub use split::split_long_nodes;
 

@@ -9,7 +9,8 @@ pub fn is_constant(node: &Node, operand_is_constant: impl Fn(Value) -> bool) -> 
         Op::RandomKey { .. } => true,
         // A fault must come from the call that meets it.
         Op::Gather | Op::Scatter(_) => true,
-        Op::If { .. } | Op::While(_) | Op::Call(_) | Op::Extension(..) => true,
+        Op::Extension(..) => true,
+        op if op.has_results() => true,
         op => {
             let mut symbolic = false;
             if !matches!(op, Op::Constant(_)) && !op.is_elementwise() {

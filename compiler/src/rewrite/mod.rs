@@ -95,12 +95,13 @@ pub fn with_bodies(op: &Op, pass: &dyn Fn(&Graph) -> Result<Graph>) -> Result<Op
             Op::If { bodies, results: results.clone() }
         }
         Op::While(body) => Op::While(Arc::new(pass(body)?)),
+        Op::Recur(body, recurrence) => Op::Recur(Arc::new(pass(body)?), recurrence.clone()),
         _ => op.clone(),
     })
 }
 
 /// Whether the node must stay even if no node reads it.
-fn is_anchor(op: &Op) -> bool {
+pub fn is_anchor(op: &Op) -> bool {
     let defines_size = || op.results().iter().flatten().flat_map(|ty| &ty.shape).any(Dim::is_late);
     matches!(op, Op::Input(..) | Op::DefineSize(_)) || op.has_effect() || defines_size()
 }

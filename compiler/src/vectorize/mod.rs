@@ -10,7 +10,9 @@ mod vector_loop;
 use tensorkiln_ir::kernel::Var;
 use tensorkiln_ir::{DType, Dim};
 
+pub use self::access::LoopVersion;
 use self::evaluate::Evaluator;
+pub use self::positions::{checked, checked_in_lanes};
 use crate::emit::{KernelEmitter, Range};
 use crate::stage::index::flatten;
 use crate::stage::{Stage, Storage};

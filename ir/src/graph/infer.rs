@@ -1,6 +1,6 @@
 //! The typing rule of each primitive.
 
-use super::{Binary, Conv, Graph, Op, Reduction, TensorType, Unary, Value, Window};
+use super::{Binary, Conv, Graph, Op, Recurrence, Reduction, TensorType, Unary, Value, Window};
 use crate::encoding::ACTIVATION_BLOCK;
 use crate::limits::{MAX_RANK, MAX_STRIDE, MAX_TENSOR_BYTES};
 use crate::{DType, Dim, Error, Result, Symbol, bail, ensure};
@@ -10,8 +10,8 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[Value]) -> Result<Tensor
         let Some(node) = graph.nodes().get(operand.position()) else {
             bail!("{operand} is used before it is defined");
         };
-        let several = matches!(node.op, Op::If { .. } | Op::While(_) | Op::Call(_));
-        ensure!(several == matches!(op, Op::Result(_)), "{operand} has the wrong kind of result");
+        let fits = node.op.has_results() == matches!(op, Op::Result(_));
+        ensure!(fits, "{operand} has the wrong kind of result");
     }
     let ty = match (op, operands) {
         (Op::Result(position), &[source]) => {
@@ -184,7 +184,19 @@ fn rule(op: &Op, operands: &[&TensorType]) -> Result<TensorType> {
             passes(outputs, inputs.take(carried.len()), carried.len())?;
             TensorType::new(DType::Bool, [0])
         }
-        (Op::Call(_), _) => TensorType::new(DType::Bool, [0]),
+        (Op::Recur(body, recurrence), _) => {
+            let Recurrence { carried, scanned, .. } = *recurrence;
+            let fits = carried.saturating_add(scanned) <= body.inputs.len();
+            ensure!(fits && carried <= body.outputs.len(), "a scan's body has too few ports");
+            ensure!(!recurrence.steps.is_at_most(-1), "a scan's length cannot be negative");
+            let mut taken: Vec<_> = body.inputs.iter().map(|p| body[p.value].ty.clone()).collect();
+            taken[carried..][..scanned].iter_mut().for_each(|ty| *ty = recurrence.stacked(ty));
+            passes(operands.iter().copied(), taken.iter(), 0)?;
+            let next = body.outputs[..carried].iter().map(|port| &body[port.value].ty);
+            passes(next, taken[..carried].iter(), 0)?;
+            TensorType::new(DType::Bool, [0])
+        }
+        (Op::Call(_) | Op::Compound(..), _) => TensorType::new(DType::Bool, [0]),
         _ => bail!("the operation cannot take {} operands", operands.len()),
     })
 }

@@ -9,6 +9,7 @@ mod infer;
 mod interpret;
 mod op;
 pub(crate) mod print;
+mod recurrence;
 mod simplify;
 mod specialize;
 mod verify;
@@ -19,8 +20,11 @@ use std::sync::Arc;
 
 pub use forest::{Forest, Split, TreeNode, Trees};
 pub use interpret::{HostFn, apply, evaluate, interpret, interpret_with};
-pub use op::{Binary, Compare, Conv, Extension, HostCall, Op, Reduction, Resolve, Unary, Window};
+pub use op::{
+    Binary, Compare, Compound, Conv, Extension, HostCall, Op, Reduction, Resolve, Unary, Window,
+};
 pub use print::dot_label;
+pub use recurrence::Recurrence;
 
 use crate::{Array, DType, Dim, Legend, Result, Symbol};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Forest, Graph, TensorType};
+use super::{Forest, Graph, Recurrence, TensorType};
 use crate::{Array, DType, Dim, Encoding, Result, Scalar, Structural, Symbol};
 
 /// An elementwise function of one operand. From `Sqrt` on they take floats only.
@@ -179,7 +179,22 @@ pub trait Extension: Structural {
 /// See [`Extension::evaluate`].
 pub type Resolve<'a> = &'a dyn Fn(&Dim) -> Dim;
 
+/// As an [`Extension`], with several results.
+pub trait Compound: Structural {
+    /// How it is printed.
+    fn describe(&self) -> String;
+
+    /// See [`Extension::evaluate`].
+    fn evaluate(
+        &self,
+        operands: &[&Array],
+        types: &[TensorType],
+        resolve: Resolve,
+    ) -> Result<Vec<Array>>;
+}
+
 crate::structural_object!(Extension);
+crate::structural_object!(Compound);
 
 /// What a node computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -295,12 +310,19 @@ pub enum Op {
     /// body's inputs. Where an axis of those differs from the operand's, it is a late size that
     /// this node defines anew for each pass, and last for the results.
     While(Arc<Graph>),
+    /// Of (carried.., scanned.., fixed..). At each step the body maps (carried.., an element of
+    /// each scanned.., fixed..) to (carried.., stacked..). The results are the last carried values,
+    /// the stacks, and for each carried value the stack of what the steps began with. Element `i`
+    /// of a stack comes from the step that read element `i`, in either direction.
+    Recur(Arc<Graph>, Recurrence),
     Call(Arc<HostCall>),
-    /// One result of an `If`, a `While` or a `Call`.
+    /// One result of a node that has several.
     Result(usize),
 
     /// No front end makes one.
     Extension(Arc<dyn Extension>, TensorType),
+    /// No finished graph of a front end has one.
+    Compound(Arc<dyn Compound>, Vec<TensorType>),
 }
 
 impl Op {
@@ -324,11 +346,22 @@ impl Op {
         if let Op::Extension(operator, _) = self { operator.downcast() } else { None }
     }
 
+    /// The operator, if this is an [`Op::Compound`] of that type.
+    pub fn compound<T: Compound>(&self) -> Option<&T> {
+        if let Op::Compound(operator, _) = self { operator.downcast() } else { None }
+    }
+
+    /// Whether the node's values are read through [`Op::Result`].
+    pub fn has_results(&self) -> bool {
+        use Op::*;
+        matches!(self, If { .. } | While(_) | Recur(..) | Call(_) | Compound(..))
+    }
+
     /// The graphs nested in this node.
     pub fn bodies(&self) -> &[Arc<Graph>] {
         match self {
             Op::If { bodies, .. } => bodies,
-            Op::While(body) => std::slice::from_ref(body),
+            Op::While(body) | Op::Recur(body, _) => std::slice::from_ref(body),
             _ => &[],
         }
     }
@@ -336,7 +369,8 @@ impl Op {
     /// The types of the results, for a node that has several.
     pub fn results(&self) -> Option<Vec<TensorType>> {
         match self {
-            Op::If { results, .. } => Some(results.clone()),
+            Op::If { results, .. } | Op::Compound(_, results) => Some(results.clone()),
+            Op::Recur(body, recurrence) => Some(recurrence.results(body)),
             Op::Call(call) => Some(call.results.clone()),
             Op::While(body) => {
                 let carried = body.inputs.iter().take(body.outputs.len().saturating_sub(1));
@@ -373,7 +407,9 @@ impl Op {
             | Op::Reshape(dims)
             | Op::Broadcast(dims)
             | Op::UpdateSlice(dims) => dims.iter_mut().for_each(apply),
-            Op::Iota(dim) | Op::Windows { window: Window { taps: dim, .. }, .. } => apply(dim),
+            Op::Iota(dim)
+            | Op::Windows { window: Window { taps: dim, .. }, .. }
+            | Op::Recur(_, Recurrence { steps: dim, .. }) => apply(dim),
             Op::Slice { start: a, size: b, .. } | Op::Pad { before: a, after: b, .. } => {
                 [a, b].into_iter().for_each(apply);
             }
@@ -382,7 +418,7 @@ impl Op {
                 *symbol = Symbol::late(symbol.name(), bound);
             }
             Op::Conv(conv) => *conv = conv.map_dims(change),
-            Op::If { results, .. } => {
+            Op::If { results, .. } | Op::Compound(_, results) => {
                 results.iter_mut().flat_map(|ty| &mut ty.shape).for_each(apply)
             }
             Op::Call(call) => {

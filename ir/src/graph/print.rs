@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use super::{Condition, Conv, Graph, Op, Window};
+use super::{Condition, Conv, Graph, Op, Recurrence, Window};
 
 /// Constants with at most this many elements are printed in full.
 const SHOWN_ELEMENTS: usize = 8;
@@ -88,11 +88,16 @@ impl fmt::Display for Op {
             Op::Scatter(Some(reduction)) => write!(f, "scatter {}", lower(reduction)),
             Op::If { .. } => f.write_str("if"),
             Op::While(_) => f.write_str("while"),
+            Op::Recur(_, Recurrence { steps, carried, scanned, reverse }) => {
+                let direction = if *reverse { " reverse" } else { "" };
+                write!(f, "recur steps {steps:#} carried {carried} scanned {scanned}{direction}")
+            }
             Op::Call(call) => write!(f, "call {:?}", call.name),
             Op::Result(position) => write!(f, "result {position}"),
             Op::Dequantize(encoding) => write!(f, "dequantize {encoding}"),
             Op::Quantize => f.write_str("quantize"),
             Op::Extension(operator, _) => f.write_str(&operator.describe()),
+            Op::Compound(operator, _) => f.write_str(&operator.describe()),
         }
     }
 }

@@ -48,6 +48,7 @@ impl Graph {
                         Graph::failing(inputs, &results, &error.to_string())
                     })?);
                 }
+                Op::Recur(body, _) => *body = Arc::new(body.specialize(bind)?),
                 _ => {}
             }
             graph.push(op, &node.operands, &node.origin)?;

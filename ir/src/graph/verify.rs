@@ -162,7 +162,7 @@ impl Graph {
         let count = self.nodes().iter().filter(|node| matches!(node.op, Op::Input(..))).count();
         ensure!(count == self.inputs.len(), "an input node has no port");
         for port in &self.outputs {
-            let fits = op(port).is_some_and(|op| op.results().is_none());
+            let fits = op(port).is_some_and(|op| !op.has_results());
             ensure!(fits, "output {:?} is not a tensor", port.name);
         }
         Ok(())
@@ -218,6 +218,10 @@ impl Graph {
                 ];
                 scope.define_passed(&results, sources)?;
                 verify_body(body, scope)
+            }
+            Op::Recur(body, _) => {
+                verify_body(body, scope)?;
+                results.iter().flat_map(|ty| &ty.shape).try_for_each(|size| scope.check(size))
             }
             _ => Ok(()),
         }

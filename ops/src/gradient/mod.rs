@@ -1,4 +1,4 @@
-//! Reverse-mode gradients. They are ordinary nodes, so they fuse and compile like any others.
+//! Derivatives, in reverse mode and in [`forward`] mode. They are ordinary nodes, so they fuse and compile like any others.
 //!
 //! Each rule takes the gradient of a node's result, `g`, and gives that of one operand. Only
 //! floats carry gradients: they stop at comparisons and at casts to integers.
@@ -8,21 +8,41 @@
 
 mod arithmetic;
 mod combining;
+mod control;
+mod custom;
+mod forward;
+mod linalg;
 mod movement;
 
-use std::sync::Arc;
-
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensorkiln_ir::{Graph, Node, Op, Result, Value};
+use tensorkiln_ir::{Node, Op, Result, Value};
 
-use crate::{Builder, Sizes};
+pub(crate) use self::custom::{Differentiated, Rule};
+use crate::Builder;
+
+/// Whether a change of the node's operands can change it smoothly.
+fn passes_gradient(node: &Node) -> bool {
+    use tensorkiln_ir::graph::Unary::{Ceil, Floor, Round};
+    match &node.op {
+        Op::Cast(_) | Op::Result(_) => node.ty.dtype.is_float(),
+        Op::Compare(_)
+        | Op::ArgSort { .. }
+        | Op::Suppress
+        | Op::Forest(_)
+        | Op::Unary(Floor | Ceil | Round) => false,
+        op => op.compound::<Differentiated>().is_none_or(|mark| mark.rule != Rule::Zero),
+    }
+}
+
+/// Whether a node changes with the sources, given whether an operand does.
+fn is_active(node: &Node, reads_active: bool) -> bool {
+    reads_active && passes_gradient(node)
+}
 
 impl Builder {
     /// `x`, with no gradient through it.
     pub fn detach(&mut self, x: Value) -> Result<Value> {
-        // `push` drops a cast to the same type, so one that is there can only mean this.
-        let origin = self.origin().clone();
-        self.graph.push(Op::Cast(self.dtype(x)), &[x], &origin)
+        Ok(self.differentiated(Rule::Zero, &[x], &[])?[0])
     }
 
     /// The gradient of `loss`, one float, with respect to each of `sources`.
@@ -44,14 +64,46 @@ impl Builder {
             let message = format!("a gradient is taken of one float, not of {}", self.ty(loss));
             return Err(self.error(message));
         }
+        let one = self.full_like(loss, 1.0)?;
+        self.seeded_gradients((loss, one), sources, given)
+    }
+
+    /// For each of `sources`, the derivative of each element of `y` with respect to each of its own.
+    pub fn jacobians(
+        &mut self,
+        y: Value,
+        sources: &[Value],
+        given: &[Value],
+    ) -> Result<Vec<Value>> {
+        let (ty, basis) = (self.ty(y).clone(), self.basis(y)?);
+        let row = self.function(std::slice::from_ref(&ty), |b, seed| {
+            b.seeded_gradients((y, seed[0]), sources, given)
+        })?;
+        let rows = self.vmap(&row, &[basis])?.into_iter();
+        rows.map(|x| self.reshape(x, &[&ty.shape, &self.shape(x)[1..]].concat())).collect()
+    }
+
+    /// For each element of `x`, a tensor like `x` that is 1 there and 0 elsewhere.
+    fn basis(&mut self, x: Value) -> Result<Value> {
+        let ty = self.ty(x).clone();
+        if !ty.dtype.is_float() {
+            return Err(self.error(format!("only floats have derivatives, and not {ty}")));
+        }
+        let identity = self.identity_matrix(&ty.count(), ty.dtype)?;
+        self.reshape(identity, &[vec![ty.count()], ty.shape].concat())
+    }
+
+    fn seeded_gradients(
+        &mut self,
+        seed: (Value, Value),
+        sources: &[Value],
+        given: &[Value],
+    ) -> Result<Vec<Value>> {
         if let Some(&source) = sources.iter().find(|&&source| !self.dtype(source).is_float()) {
             let message = format!("there is no gradient with respect to {}", self.ty(source));
             return Err(self.error(message));
         }
-        let (one, origin) = (self.full_like(loss, 1.0)?, self.origin().clone());
-        let gradients = self.pull_back(&[(loss, one)], sources, &given.iter().copied().collect());
-        self.set_origin(origin);
-        gradients
+        self.pull_back(&[seed], sources, &given.iter().copied().collect())
     }
 
     /// Carries the gradient of each value in `seeds` back to `sources`.
@@ -61,39 +113,49 @@ impl Builder {
         sources: &[Value],
         given: &FxHashSet<Value>,
     ) -> Result<Vec<Value>> {
-        let active = self.depending_on(sources, given);
+        let (origin, active) = (self.origin().clone(), self.depending_on(sources, given));
+        let is_active = |x: &Value| active.binary_search(x).is_ok();
         let mut found = FxHashMap::default();
-        // For a node with several results: the position and the gradient of each that has one.
+        // For a node with several results: the gradient of each that has one.
         let mut of_results: FxHashMap<Value, Vec<(usize, Value)>> = FxHashMap::default();
         for &(value, g) in seeds {
             self.add_gradient(&mut found, value, g)?;
         }
-        for y in self.graph.values().take(active.len()).rev() {
+        for &y in active.iter().rev() {
             let node = &self.graph[y];
-            let is_wanted = |x: &Value| active[x.position()] && !self.stops_gradient(node);
             let is_reached = found.contains_key(&y) || of_results.contains_key(&y);
-            if !is_reached || given.contains(&y) || !node.operands.iter().any(is_wanted) {
+            let passes = passes_gradient(node) && node.operands.iter().any(is_active);
+            if !is_reached || given.contains(&y) || !passes {
                 continue;
             }
             let node = node.clone();
             self.set_origin(format!("gradient of {}", node.origin));
             let carries = |at: &usize| {
-                active[node.operands[*at].position()] && self.dtype(node.operands[*at]).is_float()
+                is_active(&node.operands[*at]) && self.dtype(node.operands[*at]).is_float()
             };
             let wanted: Vec<usize> = (0..node.operands.len()).filter(carries).collect();
+            self.require_derivative(&node.op)?;
             let gradients = match &node.op {
                 &Op::Result(position) => {
                     of_results.entry(node.operands[0]).or_default().push((position, found[&y]));
                     continue;
                 }
-                Op::If { bodies, .. } if !node.op.has_effect() => {
+                Op::While(_) => {
+                    let help = "use `scan`, forward mode, or `custom_gradient`";
+                    return Err(self.error(format!("a while loop has no gradient: {help}")));
+                }
+                op if !op.bodies().is_empty() && op.has_effect() => {
+                    return Err(self.error("a branch or a scan with effects has no gradient"));
+                }
+                Op::If { bodies, .. } => {
                     self.branch_gradients(&node, bodies, &of_results[&y], &wanted)?
                 }
-                Op::If { .. } => return Err(self.error("a branch with effects has no gradient")),
-                Op::While(_) => return Err(self.error("a while loop has no gradient")),
-                Op::Bitcast(_) => return Err(self.error("a bitcast has no gradient")),
-                Op::Call(call) => {
-                    return Err(self.error(format!("the EnvFunc {:?} has no gradient", call.name)));
+                Op::Recur(body, recurrence) => {
+                    self.recur_gradients(y, body, recurrence, &of_results[&y], &wanted)?
+                }
+                op if let Some(mark) = op.compound::<Differentiated>() => {
+                    let results: Vec<Value> = (0..mark.results).map(|at| result(y, at)).collect();
+                    self.marked_gradients(mark, &node.operands, &results, &of_results[&y], &wanted)?
                 }
                 _ => {
                     let each =
@@ -105,33 +167,36 @@ impl Builder {
                 self.add_gradient(&mut found, node.operands[at], g)?;
             }
         }
+        self.set_origin(origin);
         let or_zero = |&x| found.get(&x).map_or_else(|| self.full_like(x, 0.0), |&g| Ok(g));
         sources.iter().map(or_zero).collect()
     }
 
-    /// For each node, whether it changes with `sources`.
-    fn depending_on(&self, sources: &[Value], given: &FxHashSet<Value>) -> Vec<bool> {
-        let mut active = vec![false; self.graph.nodes().len()];
-        sources.iter().for_each(|source| active[source.position()] = true);
-        for value in self.graph.values().filter(|value| !given.contains(value)) {
-            let (position, node) = (value.position(), &self.graph[value]);
-            let reads_active = node.operands.iter().any(|x| active[x.position()]);
-            active[position] |= reads_active && !self.stops_gradient(node);
+    /// Refuses an operation that has a derivative in neither mode.
+    fn require_derivative(&self, op: &Op) -> Result<()> {
+        match op {
+            Op::Bitcast(_) => Err(self.error("a bitcast has no gradient")),
+            Op::Call(call) => {
+                Err(self.error(format!("the EnvFunc {:?} has no gradient", call.name)))
+            }
+            _ => Ok(()),
         }
-        active
     }
 
-    fn stops_gradient(&self, node: &Node) -> bool {
-        use tensorkiln_ir::graph::Unary::{Ceil, Floor, Round};
-        match node.op {
-            Op::Cast(dtype) => !dtype.is_float() || dtype == self.dtype(node.operands[0]),
-            Op::Compare(_)
-            | Op::ArgSort { .. }
-            | Op::Suppress
-            | Op::Forest(_)
-            | Op::Unary(Floor | Ceil | Round) => true,
-            _ => false,
-        }
+    /// `sources` and the values that change with them, in order.
+    fn depending_on(&self, sources: &[Value], given: &FxHashSet<Value>) -> Vec<Value> {
+        let mut active: FxHashSet<Value> = sources.iter().copied().collect();
+        let first = sources.iter().min().map_or(u32::MAX, |first| first.as_u32());
+        let later = (first..self.graph.nodes().len() as u32).map(Value::from_u32);
+        let changes = |&value: &Value| {
+            let node = &self.graph[value];
+            let reads_active = node.operands.iter().any(|x| active.contains(x));
+            if !given.contains(&value) && is_active(node, reads_active) {
+                active.insert(value);
+            }
+            active.contains(&value)
+        };
+        later.filter(changes).collect()
     }
 
     fn add_gradient(
@@ -166,35 +231,9 @@ impl Builder {
             op => self.movement_gradient(op, operands, g, at),
         }
     }
+}
 
-    /// A second branch, in which each side computes its values again and carries gradients back.
-    fn branch_gradients(
-        &mut self,
-        node: &Node,
-        bodies: &[Arc<Graph>; 2],
-        of_results: &[(usize, Value)],
-        wanted: &[usize],
-    ) -> Result<Vec<Value>> {
-        let mut sides = Vec::new();
-        for body in bodies {
-            let scope = self.begin_body();
-            let forward = self.literally(|b| {
-                let inputs: Result<Vec<_>> =
-                    node.operands[1..].iter().map(|&x| b.detach(x)).collect();
-                let inputs = inputs?;
-                Ok((b.inline_with(body, &inputs, &mut Sizes::default())?, inputs))
-            });
-            // A side that does not fit these sizes is a fault only if taken, here as before.
-            let may_fail = forward.is_err();
-            let gradients = forward.and_then(|(outputs, inputs)| {
-                let seeds: Vec<_> = of_results.iter().map(|&(at, g)| (outputs[at], g)).collect();
-                let sources: Vec<_> = wanted.iter().map(|at| inputs[at - 1]).collect();
-                self.pull_back(&seeds, &sources, &FxHashSet::default())
-            });
-            let side = self.end_body(scope, gradients);
-            sides.push(if may_fail { side } else { Ok(side?) });
-        }
-        let if_false = sides.remove(1);
-        self.branch(node.operands[0], [sides.remove(0), if_false])
-    }
+/// A result of `node`: see [`Builder::push_several`].
+fn result(node: Value, position: usize) -> Value {
+    Value::from_u32(node.as_u32() + 1 + position as u32)
 }

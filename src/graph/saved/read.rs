@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use tensorkiln_ir::graph::{Condition, Guard, HostCall, Port, State, Window};
+use tensorkiln_ir::graph::{Condition, Guard, HostCall, Port, Recurrence, State, Window};
 use tensorkiln_ir::{
     self as ir, Array, Atom, Bytes, Dim, Op, Symbol, TensorType, Term, Value, bail, ensure,
 };
@@ -118,6 +118,9 @@ fn op(stored: schema::Op, elements: &Bytes) -> Result<Op> {
             Op::If { bodies: [body(if_true)?, body(if_false)?], results: each(results, ty)? }
         }
         Stored::While { body: own } => Op::While(body(own)?),
+        Stored::Recur { body: own, steps, carried, scanned, reverse } => {
+            Op::Recur(body(own)?, Recurrence { steps: dim(steps)?, carried, scanned, reverse })
+        }
         Stored::Call { name, attributes, results, pure } => {
             let (attributes, results) = (attributes.into(), each(results, ty)?);
             Op::Call(Arc::new(HostCall { name, attributes, results, pure }))

@@ -142,6 +142,7 @@ tagged_arrays! {
         Quantize "quantize" {}
         If "if" { if_true: Graph, if_false: Graph, results: Vec<Type> }
         While "while" { body: Graph }
+        Recur "recur" { body: Graph, steps: Size, carried: usize, scanned: usize, reverse: bool }
         Call "call" { name: String, attributes: String, results: Vec<Type>, pure: bool }
         Result "result" { position: usize }
     }

@@ -1,7 +1,7 @@
 //! A graph as the description of a saved file. `read` has the same cases in the same order.
 
 use rustc_hash::FxHashMap;
-use tensorkiln_ir::graph::{Condition, Port, Window};
+use tensorkiln_ir::graph::{Condition, Port, Recurrence, Window};
 use tensorkiln_ir::{self as ir, Array, Atom, Bytes, Dim, Op, Symbol, TensorType, bail};
 
 use super::ALIGNMENT;
@@ -119,6 +119,15 @@ impl Writer {
                 results: results.iter().map(ty).collect(),
             },
             Op::While(ref body) => Stored::While { body: self.graph(body)? },
+            Op::Recur(ref body, Recurrence { ref steps, carried, scanned, reverse }) => {
+                Stored::Recur {
+                    body: self.graph(body)?,
+                    steps: dim(steps),
+                    carried,
+                    scanned,
+                    reverse,
+                }
+            }
             Op::Call(ref call) => Stored::Call {
                 name: call.name.clone(),
                 attributes: String::from_utf8(call.attributes.clone()).map_err(Error::new)?,
@@ -126,7 +135,7 @@ impl Writer {
                 pure: call.pure,
             },
             Op::Result(position) => Stored::Result { position },
-            Op::Extension(..) => {
+            Op::Extension(..) | Op::Compound(..) => {
                 bail!("{op} is the compiler's own, and cannot be saved")
             }
         })

@@ -69,9 +69,9 @@ impl Trace {
             let operands: Vec<Value> =
                 node.operands.iter().map(|operand| copies[operand]).collect();
             let results = into.copy_node(graph, node, &operands, sizes)?;
-            match node.op {
-                Op::If { .. } | Op::While(_) | Op::Call(_) => _ = yields.insert(value, results),
-                _ => _ = copies.insert(value, results[0]),
+            match node.op.has_results() {
+                true => _ = yields.insert(value, results),
+                false => _ = copies.insert(value, results[0]),
             }
         }
         Ok(late.into_iter().try_for_each(|guard| into.copy_guard(guard, sizes))?)

@@ -139,10 +139,19 @@ impl Trace {
         self: Box<Self>,
         callable: impl FnOnce() -> T,
     ) -> Result<(Box<Self>, T)> {
+        let (trace, result) = self.run_around(callable);
+        Ok((trace?, result))
+    }
+
+    /// As [`Trace::run_active`], giving the result even if the trace has failed.
+    pub(crate) fn run_around<T>(
+        self: Box<Self>,
+        callable: impl FnOnce() -> T,
+    ) -> (Result<Box<Self>>, T) {
         let _earlier = Restore(ACTIVE.replace(Some(self)));
         let result = callable();
-        let trace = ACTIVE.take().ok_or_else(|| Error::new("the trace was lost"))?;
-        trace.error.clone().map_or(Ok((trace, result)), Err)
+        let trace = ACTIVE.take().ok_or_else(|| Error::new("the trace was lost"));
+        (trace.and_then(|trace| trace.error.clone().map_or(Ok(trace), Err)), result)
     }
 
     /// The traced tensor that stands for an argument, whose axes may have named sizes.

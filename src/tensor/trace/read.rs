@@ -40,6 +40,11 @@ impl Reading {
     }
 }
 
+/// Whether a node with several results is better run again than kept. A scan's include its history.
+fn is_repeatable(op: &Op) -> bool {
+    matches!(op, Op::Recur(..) | Op::Compound(..)) && !op.has_effect()
+}
+
 impl Traced {
     /// The true value, as plain data.
     #[track_caller]
@@ -139,9 +144,11 @@ impl Trace {
         let (mut roots, mut lasting) = (Vec::new(), Vec::new());
         for value in new {
             roots.extend(must_run(&graph[value].op).then_some(value));
-            lasting.extend(
-                matches!(graph[value].op, Op::Result(_) | Op::DefineSize(_)).then_some(value),
-            );
+            let lasts = match graph[value].op {
+                Op::Result(_) => !is_repeatable(&graph[graph[value].operands[0]].op),
+                ref op => matches!(op, Op::DefineSize(_)),
+            };
+            lasting.extend(lasts.then_some(value));
         }
         let alive: Vec<(Value, Weak<Kind>)> = (std::mem::take(&mut self.reading.fresh).into_iter())
             .filter_map(|weak| match &*weak.upgrade()? {
@@ -198,6 +205,13 @@ impl Trace {
         self.programs.run(into.finish(), &inputs, &self.functions)
     }
 
+    /// Runs what is left of the trace, and gives `outputs` as plain data.
+    pub(crate) fn compute(&mut self, outputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        self.builder.set_origin("the function's result");
+        self.reading.fresh.clear();
+        self.values(outputs).and_then(|wanted| self.run_so_far(&wanted))
+    }
+
     /// Ends an Eager call: computes `outputs` and stores the variables. It gives `None`, and
     /// stores nothing, if another thread has changed a variable since this call first read it.
     pub(crate) fn conclude(mut self, outputs: &[&Tensor]) -> Result<Option<Vec<Tensor>>> {
@@ -209,10 +223,8 @@ impl Trace {
                 before.push(leaf.data.identity());
             }
         }
-        self.builder.set_origin("the function's result");
-        let wanted =
-            self.values(&[outputs, &Vec::from_iter(updates.iter().map(|(_, x)| x))].concat())?;
-        let mut results = self.run_so_far(&wanted)?;
+        let mut results =
+            self.compute(&[outputs, &Vec::from_iter(updates.iter().map(|(_, x)| x))].concat())?;
         let mut held = Variable::hold_all(&variables)?;
         if !held.iter().map(|value| value.identity()).eq(before) {
             return Ok(None);

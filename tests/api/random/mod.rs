@@ -12,7 +12,7 @@ mod opaque;
 mod products;
 mod sizes;
 mod steps;
-mod values;
+pub mod values;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

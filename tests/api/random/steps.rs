@@ -1,6 +1,7 @@
 //! Growing a graph one random step at a time, with branches and loops.
 
 use tensorkiln_ir::{DType, Dim, Result, Symbol, TensorType};
+use tensorkiln_ops::Steps;
 
 use super::values::{Class, Dice, Known, MAX_ELEMENTS, Maker, skip};
 
@@ -45,7 +46,7 @@ const STEPS: [(Step, usize); 41] = [
     (Maker::scatter, 2),
     (Maker::positions, 1),
     (Maker::compress, 1),
-    (Maker::control, 3),
+    (Maker::control, 5),
     (Maker::dequantize, 1),
     (Maker::block_product, 1),
     (Maker::host_call, 1),
@@ -148,7 +149,7 @@ impl Maker {
         if self.depth > 1 || !x.class.is_exact() {
             return skip();
         }
-        if dice.one_in(2) { self.branch(dice, x) } else { self.repeat(dice, x) }
+        dice.pick(&[Self::branch, Self::repeat, Self::recur, Self::recur])(self, dice, x)
     }
 
     fn branch(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
@@ -162,6 +163,36 @@ impl Maker {
         let results = self.b.branch(condition, bodies)?;
         self.pool.push(Known::exact(results[0]));
         Ok(Known::exact(results[1]))
+    }
+
+    /// A scan over `x` or over nothing, with a state like its elements or like `x` itself.
+    fn recur(&mut self, dice: &mut Dice, x: Known) -> Result<Known> {
+        let scanned =
+            Vec::from_iter((self.b.rank(x.value) > 0 && !dice.one_in(3)).then_some(x.value));
+        let (count, ty) = match scanned[..] {
+            [x] => (self.b.size(x, 0)?, self.b.element_type(x)?),
+            _ => (dice.below(4).into(), self.b.ty(x.value).clone()),
+        };
+        let initial = [self.of_type(dice, &ty, false)?, self.of_type(dice, &ty, false)?];
+        if !initial.iter().all(|known| known.class.is_exact()) {
+            return skip();
+        }
+        let scope = self.b.begin_body();
+        let taken = self.b.carried(&vec![ty.clone(); 2 + scanned.len()])?;
+        let mut taken: Vec<Known> = taken.into_iter().map(Known::exact).collect();
+        let yielded = [(); 3].map(|()| {
+            let first = dice.below(taken.len());
+            taken.rotate_left(first);
+            self.body_steps(dice, &taken, &ty, true).value
+        });
+        let step =
+            self.b.end_body(scope, Ok(yielded.into())).and_then(|body| self.b.closure(&body))?;
+        let (steps, initial) =
+            (Steps { count, reverse: dice.one_in(2) }, initial.map(|it| it.value));
+        let results = self.b.recur_with(&steps, &initial, &scanned, step)?;
+        let other = Known::exact(dice.pick(&results));
+        self.check(other).map(|()| self.pool.push(other))?;
+        Ok(Known::exact(dice.pick(&results)))
     }
 
     /// A counted loop that carries two tensors, which may swap, grow or stay.

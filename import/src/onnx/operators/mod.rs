@@ -7,13 +7,12 @@ mod attention;
 mod branch;
 mod conv;
 mod detection;
-mod determinant;
-mod einsum;
 mod elementwise;
 mod fourier;
 mod generate;
 mod hidden;
 mod indexing;
+mod linalg;
 mod loss;
 mod microsoft;
 mod ml;
@@ -52,8 +51,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("", branch::OPERATORS),
     ("", conv::OPERATORS),
     ("", detection::OPERATORS),
-    ("", determinant::OPERATORS),
-    ("", einsum::OPERATORS),
+    ("", linalg::OPERATORS),
     ("", elementwise::OPERATORS),
     ("", generate::OPERATORS),
     ("", indexing::OPERATORS),

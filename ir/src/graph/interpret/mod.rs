@@ -6,6 +6,7 @@
 mod elements;
 mod movement;
 mod node;
+mod recur;
 mod sums;
 mod suppress;
 
@@ -13,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 pub use node::{apply, evaluate};
 
-use super::{Graph, Guard, HostCall, Node, Op, TensorType};
+use super::{Graph, Guard, HostCall, Node, Op, Recurrence, TensorType};
 use crate::{Array, Dim, Error, Result, Symbol, bail, ensure};
 
 /// Answers an [`Op::Call`], given its operands and the fixed types of its results.
@@ -170,6 +171,17 @@ fn step(
             }
             inputs.truncate(types.len());
             Ok(inputs)
+        }
+        Op::Recur(body, recurrence) => {
+            let types = node.op.results().unwrap_or_default();
+            let types: Vec<_> = types.iter().map(|ty| sizes.resolve_type(ty)).collect();
+            let steps = sizes.resolve(&recurrence.steps);
+            let step = &mut |inputs: &[Array]| run(body, inputs, sizes.clone(), host);
+            recur::recur(&Recurrence { steps, ..*recurrence }, operands, &types, step)
+        }
+        Op::Compound(operator, types) => {
+            let types: Vec<_> = types.iter().map(|ty| sizes.resolve_type(ty)).collect();
+            operator.evaluate(operands, &types, &|dim| sizes.resolve(dim)).map_err(here)
         }
         Op::Call(call) => {
             let results = call.results.iter().map(|ty| sizes.resolve_type(ty)).collect();

@@ -39,6 +39,9 @@ fn node_mixes(graph: &Graph, node: &Node, rows: &[Symbol]) -> bool {
             .zip(shape)
             .any(|(part, all)| part != all && counts_rows(all)),
         Op::Suppress | Op::Call(_) => true,
+        Op::Recur(_, recurrence) if counts_rows(&recurrence.steps) && recurrence.carried > 0 => {
+            true
+        }
         // Each row may read or write its own position.
         Op::Gather | Op::Scatter(_) => {
             let positions = &node.operands[if node.op == Op::Gather { 1 } else { 2 }..];

@@ -1,15 +1,11 @@
-//! `Einsum`, as matrix products of its operands from left to right.
+//! NumPy's `einsum`, as matrix products of its operands from left to right.
 
 use std::collections::BTreeMap;
 
 use tensorkiln_ir::limits::MAX_RANK;
-use tensorkiln_ir::{Dim, Result, Value, bail, ensure};
-use tensorkiln_ops::{Builder, known};
+use tensorkiln_ir::{Dim, Error, Result, Value, bail, ensure};
 
-use crate::onnx::convert::node::{Node, missing};
-use crate::onnx::convert::operator::{Operator, one};
-
-pub(super) const OPERATORS: &[Operator] = &[one("Einsum", einsum)];
+use crate::{Builder, known};
 
 /// A letter's code. Smaller numbers are the axes of an ellipsis, and line up at its end.
 type Label = u8;
@@ -29,10 +25,18 @@ fn labels(term: &str, elided: usize) -> Result<Vec<Label>> {
     Ok(before.bytes().chain(middle).chain(after.bytes()).collect())
 }
 
-fn einsum(b: &mut Builder, node: &Node) -> Result<Value> {
-    let equation = node.text("equation")?.ok_or_else(|| missing("equation"))?.replace(' ', "");
-    let (left, right) = equation.split_once("->").map_or((&*equation, None), |(l, r)| (l, Some(r)));
-    let (inputs, mut terms, mut elided) = (node.inputs()?, Vec::new(), 0);
+impl Builder {
+    /// The sums of products that `equation` spells, such as `"ij,jk->ik"`.
+    pub fn einsum(&mut self, equation: &str, operands: &[Value]) -> Result<Value> {
+        let origin = self.origin().clone();
+        let placed = |error: Error| if error.place().is_some() { error } else { error.at(origin) };
+        einsum(self, &equation.replace(' ', ""), operands).map_err(placed)
+    }
+}
+
+fn einsum(b: &mut Builder, equation: &str, inputs: &[Value]) -> Result<Value> {
+    let (left, right) = equation.split_once("->").map_or((equation, None), |(l, r)| (l, Some(r)));
+    let (mut terms, mut elided) = (Vec::new(), 0);
     known::fixed(b, "the number of operands", &inputs.len().into())?;
     ensure!(
         left.split(',').count() == inputs.len(),
@@ -40,7 +44,7 @@ fn einsum(b: &mut Builder, node: &Node) -> Result<Value> {
         inputs.len()
     );
     let mut uses: BTreeMap<Label, usize> = BTreeMap::new();
-    for (text, value) in left.split(',').zip(inputs) {
+    for (text, &value) in left.split(',').zip(inputs) {
         let own = b.rank(value).saturating_sub(text.replace("...", "").len());
         let labels = labels(text, own)?;
         ensure!(labels.len() == b.rank(value), "{text:?} does not fit {}", b.ty(value));
