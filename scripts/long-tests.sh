@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
 # The tests that take too long for CI. Name some to run only those.
 #
-#   scripts/long-tests.sh [random] [encoder] [lifetimes] [emulated] [avx512] [platforms] [exports] [fuzz] [release]
+#   scripts/long-tests.sh [random] [transforms] [encoder] [lifetimes] [emulated] [avx512] [platforms] [exports] [fuzz] [release]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 random() {
     PROPTEST_CASES=${PROPTEST_CASES:-100000} cargo test --release --features llvm --test api compiled_graphs
+}
+
+transforms() {
+    PROPTEST_CASES=${PROPTEST_CASES:-2000} cargo test --release --features llvm --test api transforms::
 }
 
 encoder() {
@@ -99,11 +103,11 @@ release() {
     fi
 }
 
-(($#)) || set -- random encoder lifetimes emulated avx512 platforms exports fuzz release
+(($#)) || set -- random transforms encoder lifetimes emulated avx512 platforms exports fuzz release
 scripts/install-dependencies.sh
 for name in "$@"; do
     case $name in
-    random | encoder | lifetimes | emulated | avx512 | platforms | exports | fuzz | release) "$name" ;;
+    random | transforms | encoder | lifetimes | emulated | avx512 | platforms | exports | fuzz | release) "$name" ;;
     *) echo "there is no long test called $name" >&2 && exit 2 ;;
     esac
 done

@@ -6,7 +6,7 @@ use tensorkiln_compiler::Layout;
 use tensorkiln_compiler::optimize::*;
 use tensorkiln_ir::graph::{Reduction, interpret};
 use tensorkiln_ir::{DType, Graph, Isa, Op, Result, Value};
-use tensorkiln_ops::{Builder, Sliding};
+use tensorkiln_ops::{Builder, Sliding, Steps};
 
 use crate::{AVX2, block_product, convolution, dense, graph, input, numbers, weights};
 
@@ -164,4 +164,27 @@ fn prepare_ordered_cuts_a_sort_short_and_scans_in_place() {
         Ok(b.top_k(sums, 1, &4.into(), true)?.1)
     });
     check("prepare_ordered", ordered, |graph| Ok(prepare_ordered(graph)?.into_owned()));
+}
+
+/// The stack of `state = state * x + table[position]`, backwards, for a state of `shape`.
+fn scan(shape: &[usize]) -> Graph {
+    graph(|b| {
+        let (first, xs) =
+            (input(b, DType::F32, shape)?, input(b, DType::F32, &[&[3], shape].concat())?);
+        let (table, places) = (weights(b, DType::F32, &[6])?, input(b, DType::I64, &[3])?);
+        let steps = Steps { count: 3.into(), reverse: true };
+        let results = b.recur(&steps, &[first, first], &[xs, places], |b, taken| {
+            let (product, term) = (b.mul(taken[0], taken[2])?, b.take(table, taken[3], 0)?);
+            let next = b.add(product, term)?;
+            Ok(vec![next, b.exp(taken[1])?, next])
+        })?;
+        Ok(results[2])
+    })
+}
+
+#[test]
+fn lower_recurrences_makes_a_kernel_or_a_loop_of_what_is_read() {
+    let pass = |it: &Graph| lower_recurrences(it, false).map(Cow::into_owned);
+    check("lower_recurrences_kernel", scan(&[20, 2]), pass);
+    check("lower_recurrences_loop", scan(&[30, 30]), pass);
 }

@@ -226,8 +226,9 @@ fn gradients_reach_constants_and_pass_twice_through_bodies() {
     );
 }
 
+/// `version1_scan.tkg` is this function's graph, and must load for ever.
 #[test]
-fn a_scan_is_saved_with_its_graph() {
+fn a_scan_is_saved_with_its_graph() -> Result<()> {
     let f = jit(|xs: &Tensor| {
         scan_with(
             &Tensor::scalar(0i32),
@@ -237,17 +238,15 @@ fn a_scan_is_saved_with_its_graph() {
         )
         .1
     });
-    f.call(&Tensor::from([0i32; 3])).unwrap();
-    let again = CompiledFunction::from_graph(
-        Graph::from_bytes(f.graph().unwrap().to_bytes().unwrap()).unwrap(),
-    )
-    .unwrap();
     let values = Tensor::from([1i32, 2, 3]);
-    assert_eq!(
-        again.call(std::slice::from_ref(&values)).unwrap()[0].to_vec::<i32>().unwrap(),
-        [6, 5, 3]
-    );
-    assert_eq!(f.call(&values).unwrap().to_vec::<i32>().unwrap(), [6, 5, 3]);
+    f.call(&values)?;
+    let sample = Graph::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/api/version1_scan.tkg"))?;
+    for graph in [Graph::from_bytes(f.graph()?.to_bytes()?)?, sample] {
+        let results = CompiledFunction::from_graph(graph)?.call(std::slice::from_ref(&values))?;
+        assert_eq!(results[0].to_vec::<i32>()?, [6, 5, 3]);
+    }
+    assert_eq!(f.call(&values)?.to_vec::<i32>()?, [6, 5, 3]);
+    Ok(())
 }
 
 #[test]

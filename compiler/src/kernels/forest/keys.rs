@@ -42,3 +42,14 @@ pub fn of(b: &mut Builder, dtype: DType, x: Var) -> [Var; 2] {
         b.select(is_number, key, nan)
     })
 }
+
+/// The `i64` 1 if a scalar key is above a threshold, and else 0.
+pub fn is_above(b: &mut Builder, key: Var, threshold: Var) -> Var {
+    if b.ty(key).lane == Lane::I64 {
+        let (is_above, one, zero) = (b.compare(CompareOp::Lt, threshold, key), b.int(1), b.int(0));
+        return b.select(is_above, one, zero);
+    }
+    let [key, threshold] = [key, threshold].map(|it| b.convert(Conversion::Signed, it, Lane::I64));
+    let difference = b.sub(threshold, key);
+    b.immediate(BinaryOp::ShrUnsigned, difference, 63)
+}

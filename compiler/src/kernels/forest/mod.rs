@@ -124,7 +124,7 @@ impl ForestKernel {
     /// The most rows of a task, and how many it has here.
     fn block_rows(&self, e: &KernelEmitter) -> (usize, Dim) {
         let rows = &self.row.extent;
-        if self.is_oblivious(e) {
+        if self.has_rows_in_lanes(e) {
             return (oblivious::width(&e.target), oblivious::width(&e.target).into());
         }
         let most = rows.as_usize().unwrap_or(usize::MAX).clamp(1, self.plan.block_rows);
@@ -132,7 +132,7 @@ impl ForestKernel {
         (most, if e.target.threads > 1 { for_threads } else { most.into() })
     }
 
-    fn is_oblivious(&self, e: &KernelEmitter) -> bool {
+    fn has_rows_in_lanes(&self, e: &KernelEmitter) -> bool {
         let few = oblivious::fewest_rows(&e.target) - 1;
         self.plan.oblivious_depth.is_some() && !self.row.extent.is_at_most(few)
     }
@@ -183,7 +183,7 @@ impl Kind for ForestKernel {
         Work::new(steps, steps * SPLIT_COST + self.plan.columns).times(self.row.extent.clone())
     }
 
-    /// Only rows that fill a good part of a vector take the oblivious path.
+    /// Only rows that fill a good part of a vector go across the lanes.
     fn lower(&self, e: &mut KernelEmitter) -> Dim {
         let (plan, (capacity, size)) = (&self.plan, self.block_rows(e));
         let (part, number) = (e.fresh(&self.parts), e.fresh(self.row.extent.ceil_div(&size)));
@@ -207,10 +207,13 @@ impl Kind for ForestKernel {
                     None
                 });
                 let fewest =
-                    if self.is_oblivious(e) { oblivious::fewest_rows(&e.target) } else { 0 };
+                    if self.has_rows_in_lanes(e) { oblivious::fewest_rows(&e.target) } else { 0 };
                 let count = e.dim(if fewest > 0 { rows.length.clone() } else { Dim::from(-1) });
                 let are_few = e.b.compare_to(CompareOp::Lt, count, fewest as i64);
                 e.branch(are_few, |e, are_few| match are_few {
+                    true if plan.oblivious_depth.is_some() => {
+                        oblivious::vote_row_by_row(e, self, &block, keys)
+                    }
                     true => walk::vote(e, self, &block, keys),
                     false => oblivious::vote(e, self, &block, keys),
                 });

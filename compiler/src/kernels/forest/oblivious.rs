@@ -13,7 +13,7 @@ use tensorkiln_ir::kernel::{Access, CompareOp, Conversion, Inst, Lane, Memory, T
 use tensorkiln_ir::{Array, Dim, Target};
 
 use super::tables::{Plan, Votes, numbers};
-use super::walk::GROUP;
+use super::walk::{self, GROUP};
 use super::{Block, ForestKernel, keys};
 use crate::emit::convert::{literal, register};
 use crate::emit::{ControlFlow, KernelEmitter};
@@ -30,7 +30,7 @@ pub fn width(target: &Target) -> usize {
     (4 * target.lanes).min(32)
 }
 
-/// Fewer rows than this are walked.
+/// Fewer rows than this are taken one by one.
 pub fn fewest_rows(target: &Target) -> usize {
     width(target) / 4
 }
@@ -93,7 +93,7 @@ pub fn vote(e: &mut KernelEmitter, kernel: &ForestKernel, block: &Block, scratch
     let (plan, lanes) = (&kernel.plan, block.capacity);
     let (dtype, size, key) = (plan.dtype, plan.dtype.size(), keys::lane(plan.dtype));
     store_keys(e, kernel, block, scratch);
-    let [levels, weights] = [3, 4].map(|table| e.start(kernel.tables[table]));
+    let [levels, weights] = [0, 1].map(|table| e.start(kernel.tables[table]));
     let (depth, spilled) = (plan.oblivious_depth.unwrap_or(0) as i32, e.reserve(lanes * size));
     let [first, end] = [block.groups.start, block.groups.end].map(|it| e.b.times(it, GROUP as i64));
     e.repeat(plan.targets, |e, target| {
@@ -126,6 +126,43 @@ pub fn vote(e: &mut KernelEmitter, kernel: &ForestKernel, block: &Block, scratch
             let to = e.at(block.totals, (row * plan.padded_targets() + &target) * size);
             let total = e.b.load(register(dtype).by(1), Access::at(from, 0));
             e.b.store(Access::at(to, 0), total);
+        });
+    });
+}
+
+/// As [`vote`], for each row alone. No question waits for the answer to another.
+pub fn vote_row_by_row(e: &mut KernelEmitter, kernel: &ForestKernel, block: &Block, scratch: Var) {
+    let (plan, size) = (&kernel.plan, kernel.plan.dtype.size() as i64);
+    let (key, number) = (keys::lane(plan.dtype).by(1), register(plan.dtype).by(1));
+    let [levels, weights] = [0, 1].map(|table| e.start(kernel.tables[table]));
+    let depth = plan.oblivious_depth.unwrap_or(0) as i32;
+    let [first, end] = [block.groups.start, block.groups.end].map(|it| e.b.times(it, GROUP as i64));
+    e.each(&block.rows, |e| {
+        let row = e.address(&kernel.x);
+        walk::store_keys(e, plan, row, scratch);
+        let totals = e.at(block.totals, block.rows.position() * plan.padded_targets() * size);
+        e.for_loop(first..end, 1, (), |e, tree, ()| {
+            let b = &mut e.b;
+            let (tree, zero) = (b.step(levels, tree, 16 * i64::from(1 + depth)), b.int(0));
+            let leaf = (1..=depth).fold(zero, |leaf, level| {
+                let slot = b.load(Type::I64, Access::at(tree, 16 * level));
+                let from =
+                    [Access::at(b.step(scratch, slot, size), 0), Access::at(tree, 16 * level + 8)];
+                let [own, threshold] = from.map(|from| b.load(key, from));
+                let is_above = keys::is_above(b, own, threshold);
+                b.step(is_above, leaf, 2)
+            });
+            let [start, count] = [0, 8].map(|offset| b.load(Type::I64, Access::at(tree, offset)));
+            let leaf = b.add(start, leaf);
+            e.repeat(plan.targets, |e, target| {
+                let (to, target, b) = (e.at(totals, &target * size), e.dim(target), &mut e.b);
+                let before = b.mul(target, count);
+                let place = b.add(leaf, before);
+                let [total, weight] =
+                    [to, b.step(weights, place, size)].map(|it| b.load(number, Access::at(it, 0)));
+                let total = e.binary(plan.reduction.binary(), plan.dtype, total, weight);
+                e.b.store(Access::at(to, 0), total);
+            });
         });
     });
 }

@@ -71,8 +71,7 @@ impl Plan {
     }
 
     pub fn table_count(&self) -> usize {
-        3 + usize::from(self.votes != Votes::Dense)
-            + 2 * usize::from(self.oblivious_depth.is_some())
+        if self.oblivious_depth.is_some() { 2 } else { 3 + usize::from(self.votes != Votes::Dense) }
     }
 
     /// The part that `vector` covers of the array of numbers or keys at `start`.
@@ -84,8 +83,8 @@ impl Plan {
 
 pub struct Tables {
     pub plan: Plan,
-    /// The records, the groups and the weights. Then the targets of votes that are not dense, or the
-    /// levels and the leaves of oblivious trees.
+    /// The records, the groups and the weights, and the targets of votes that are not dense. For
+    /// oblivious trees, only their levels and their leaves.
     pub arrays: Vec<Array>,
 }
 
@@ -137,12 +136,16 @@ impl Tables {
             block_rows: 0,
             oblivious_depth: None,
         };
+        let row_bytes = (plan.key_slots() + plan.padded_targets()) * plan.dtype.size();
+        let block_rows = |block_bytes: usize| (block_bytes / row_bytes).clamp(1, 512);
+        if let Some((depth, tables)) = oblivious::tables(forest, &plan, &tree_depths) {
+            (plan.oblivious_depth, plan.block_rows) = (Some(depth), block_rows(SMALL_BLOCK_BYTES));
+            return Self { plan, arrays: tables.into() };
+        }
         let (leaf_places, vote_arrays) = vote_tables(forest, &plan);
         let (records, roots) = records(forest, &leaf_places);
         let is_cached = size_of_val(&*records) <= CACHED_GROUP_BYTES * groups;
-        let row_bytes = (plan.key_slots() + plan.padded_targets()) * plan.dtype.size();
-        let block_bytes = if is_cached { SMALL_BLOCK_BYTES } else { LARGE_BLOCK_BYTES };
-        plan.block_rows = (block_bytes / row_bytes).clamp(1, 512);
+        plan.block_rows = block_rows(if is_cached { SMALL_BLOCK_BYTES } else { LARGE_BLOCK_BYTES });
 
         let mut group_words = Vec::with_capacity(groups * GROUP_WORDS);
         for (roots, depths) in roots.chunks(GROUP).zip(tree_depths.chunks(GROUP)) {
@@ -151,12 +154,8 @@ impl Tables {
             group_words.extend(roots);
             group_words.extend([if is_deep { UNCHECKED_DEPTH } else { depth }, is_deep.into()]);
         }
-        let mut arrays =
+        let arrays =
             [vec![Array::vector(records), Array::vector(group_words)], vote_arrays].concat();
-        if let Some((depth, tables)) = oblivious::tables(forest, &plan, &tree_depths) {
-            plan.oblivious_depth = Some(depth);
-            arrays.extend(tables);
-        }
         Self { plan, arrays }
     }
 }

@@ -81,15 +81,7 @@ fn step(b: &mut Builder, dtype: DType, (records, keys): (Var, Var), at: Var) -> 
     let slot = word(b, record, Record::slot_offset(dtype));
     let key = Access::at(b.step(keys, slot, dtype.size() as i64), 0);
     let (key, threshold) = (b.load(ty, key), b.load(ty, Access::at(record, 0)));
-    let is_above = if dtype == DType::F32 {
-        let [key, threshold] =
-            [key, threshold].map(|it| b.convert(Conversion::Signed, it, Lane::I64));
-        let difference = b.sub(threshold, key);
-        b.immediate(BinaryOp::ShrUnsigned, difference, 63)
-    } else {
-        let (is_above, one, zero) = (b.compare(CompareOp::Lt, threshold, key), b.int(1), b.int(0));
-        b.select(is_above, one, zero)
-    };
+    let is_above = keys::is_above(b, key, threshold);
     let next = word(b, record, Record::NEXT);
     (b.add(next, is_above), slot)
 }
@@ -136,7 +128,8 @@ pub fn vote(e: &mut KernelEmitter, kernel: &ForestKernel, block: &Block, scratch
     });
 }
 
-fn store_keys(e: &mut KernelEmitter, plan: &Plan, from: Var, to: Var) {
+/// Stores the keys of the row at `from`.
+pub fn store_keys(e: &mut KernelEmitter, plan: &Plan, from: Var, to: Var) {
     let (dtype, columns) = (plan.dtype, Range::whole(&e.fresh(plan.columns)));
     let spare = e.b.constant(keys::lane(dtype).by(1), 0);
     e.b.store(Access::at(to, 0), spare);
