@@ -54,7 +54,9 @@ fn deviance((model, track): &(Model, Tensor)) -> Tensor {
         let spread = shared.matmul(&observation.t()) + noise;
         let (gain, weighted) = (spread.solve(&shared).t(), spread.solve(&error));
         let total = total + error.matmul(&weighted) + spread.logdet();
-        ((mean + gain.matmul(&error), covariance - gain.matmul(&shared), total), ())
+        // Kept symmetric, since any asymmetry would grow from step to step.
+        let covariance = covariance - gain.matmul(&shared);
+        ((mean + gain.matmul(&error), (&covariance + covariance.t()) * 0.5, total), ())
     });
     total
 }
@@ -110,6 +112,7 @@ pub fn plain(track: &[[f64; 2]]) -> f64 {
         total += product(transposed(error), product(inverse, error))[0][0] + determinant.ln();
         mean = plus(mean, 1.0, product(gain, error));
         covariance = plus(covariance, -1.0, product(gain, shared));
+        covariance = plus(covariance, 1.0, transposed(covariance)).map(|row| row.map(|x| x * 0.5));
     }
     total
 }

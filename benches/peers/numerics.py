@@ -38,7 +38,8 @@ def kalman(jax: Any, jnp: Any) -> Work:
             spread = shared @ observation.T + noise
             gain, weighted = jnp.linalg.solve(spread, shared).T, jnp.linalg.solve(spread, error)
             total += error @ weighted + jnp.linalg.slogdet(spread)[1]
-            return (mean + gain @ error, covariance - gain @ shared, total), None
+            covariance -= gain @ shared
+            return (mean + gain @ error, (covariance + covariance.T) * 0.5, total), None
 
         return jax.lax.scan(step, (jnp.zeros(4), jnp.eye(4), 0.0), track)[0][2]
 
