@@ -24,11 +24,10 @@ impl Builder {
             let shifted = b.sub(x, peak)?;
             let weights = b.exp(shifted)?;
             // The sum is 1 for a peak plus the rest, and adding that 1 would round a small rest
-            // away. So peaks are summed apart, with their weights, which keeps their gradient.
-            let at_peak = b.eq(shifted, 0.0)?;
-            let (peaks, others) =
-                (b.select(at_peak, weights, 0.0)?, b.select(at_peak, 0.0, weights)?);
-            let (peaks, others) = (b.sum(peaks, &[axis], true)?, b.sum(others, &[axis], true)?);
+            // away. So the peaks' ones are counted apart. Each weight is read once, and not stored.
+            let ones = b.eq(shifted, 0.0).and_then(|at_peak| b.cast(at_peak, b.dtype(x)))?;
+            let others = b.sub(weights, ones)?;
+            let (peaks, others) = (b.sum(ones, &[axis], true)?, b.sum(others, &[axis], true)?);
             let ties = b.sub(peaks, 1.0)?;
             let rest = b.add(ties, others)?;
             let log_total = b.log1p(rest)?;
