@@ -4,6 +4,7 @@ mod defaults;
 mod load;
 mod port;
 mod saved;
+mod trace;
 
 use std::fmt;
 use std::sync::Arc;

@@ -175,6 +175,13 @@ impl Trace {
         Ok(self.wrap(self.leaves[leaf].value))
     }
 
+    /// The traced tensor that stands for an input of which only the type is known.
+    pub(crate) fn placeholder(&mut self, name: &str, ty: ir::TensorType) -> Result<Tensor> {
+        let data = Tensor::deferred_error(Error::new(format!("input {name:?} has no data yet")));
+        let leaf = self.add_leaf(Source::Argument(name.to_owned()), data, ty)?;
+        Ok(self.wrap(self.leaves[leaf].value))
+    }
+
     fn add_leaf(&mut self, source: Source, data: Tensor, ty: ir::TensorType) -> Result<usize> {
         let value = self.builder.push(Op::Input(self.leaves.len(), ty), &[])?;
         self.leaves.push(Leaf { source, data, value });
