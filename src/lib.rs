@@ -15,7 +15,7 @@
 //!
 //! | Cargo feature | What it adds |
 //! |---|---|
-//! | `cli` (default) | The `tensorkiln` program |
+//! | `cli` (default) | The `tensorkiln` program, and `cli::main`, which runs it |
 //! | `language` | The module `language`: language models, with their tokenizers and chat templates |
 //! | `hub` | `language::Hub`, which downloads them |
 //! | `json-schema` | `language::Sampling::json_schema`. `cli` turns on all three |
@@ -24,6 +24,8 @@
 
 mod aot;
 mod cancel;
+#[cfg(feature = "cli")]
+pub mod cli;
 mod dtype;
 mod env_func;
 mod error;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
-use tensorkiln::{Port, Result, Tensor, internal};
+use crate::{Port, Result, Tensor, internal};
 use tensorkiln_ir::{Array, DType, ensure};
 
 pub struct Writer<'a> {

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
+use crate::Result;
+use crate::language::Sampling;
 use clap::Args;
-use tensorkiln::Result;
-use tensorkiln::language::Sampling;
 
-use crate::chat::read;
+use crate::cli::chat::read;
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling (the model's own settings go before the defaults)")]

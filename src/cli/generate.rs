@@ -4,19 +4,19 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::language::{End, LanguageModel, LanguageOptions, Sampling};
+use crate::{Result, internal};
 use clap::Args;
 use serde_json::json;
-use tensorkiln::language::{End, LanguageModel, LanguageOptions, Sampling};
-use tensorkiln::{Result, internal};
 use tensorkiln_driver::Staging;
 use tensorkiln_import::tensors::npy;
 use tensorkiln_ir::{Array, ensure};
 
-use crate::chat::{PromptFlags, Request};
-use crate::decoder;
-use crate::flags::Flags;
-use crate::sampling::SamplingFlags;
-use crate::terminal::{print, print_line, print_while_read, tell};
+use crate::cli::chat::{PromptFlags, Request};
+use crate::cli::decoder;
+use crate::cli::flags::Flags;
+use crate::cli::sampling::SamplingFlags;
+use crate::cli::terminal::{print, print_line, print_while_read, tell};
 
 /// Continue a prompt, answer a message, or hold a chat, with a language model
 ///

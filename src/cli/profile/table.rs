@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use crate::Result;
 use serde::Serialize;
-use tensorkiln::Result;
 
 use super::Row;
-use crate::terminal::print_line;
+use crate::cli::terminal::print_line;
 
 /// A table has at most this many rows, and then one for the rest.
 const SHOWN_ROWS: usize = 20;

@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use crate::{Error, Result};
 use indicatif::ProgressBar;
-use tensorkiln::{Error, Result};
 
 /// Work that ends sooner than this shows no progress.
 const PATIENCE: Duration = Duration::from_secs(1);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tensorkiln::{Port, Result, Tensor, internal};
+use crate::{Port, Result, Tensor, internal};
 use tensorkiln_import::tensors::{Contents, Entry, read_contents};
 use tensorkiln_ir::{Array, FileAccess, Vocabulary, bail, ensure};
 

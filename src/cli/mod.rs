@@ -1,4 +1,5 @@
-//! The `tensorkiln` program. Each command has a file of its own.
+//! The `tensorkiln` program, as a function that the Python package runs too. Each command has a
+//! file of its own.
 
 mod bench;
 mod build;
@@ -23,13 +24,10 @@ mod text;
 mod throughput;
 mod tolerance;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
 
+use crate::{Backend, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use tensorkiln::{Backend, Result};
-
-#[global_allocator]
-static ALLOCATOR: tensorkiln_runtime::ExitOnExhaustion = tensorkiln_runtime::ExitOnExhaustion;
 
 /// Compiles tensor graphs to native code, and runs them.
 #[derive(Parser)]
@@ -80,13 +78,16 @@ fn execute(Cli { command, flags }: Cli) -> Result<()> {
     }
 }
 
-fn main() -> ExitCode {
-    let matches = Cli::command().version(&*version().leak()).get_matches();
+/// Runs the program on `arguments`, of which the first is its name, and gives its exit status.
+///
+/// It acts as a whole process does: it prints, starts logging, and may exit.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let matches = Cli::command().version(&*version().leak()).get_matches_from(arguments);
     match execute(Cli::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit())) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(error) => {
             terminal::tell(format_args!("error: {error}"));
-            ExitCode::FAILURE
+            1
         }
     }
 }

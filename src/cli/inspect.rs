@@ -6,18 +6,18 @@ use std::fmt::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::{Graph, Result, Tensor, internal};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
-use tensorkiln::{Graph, Result, Tensor, internal};
 use tensorkiln_driver::{self as driver, Listing};
 use tensorkiln_ir::{self as ir, Op, bail, ensure};
 
-use crate::flags::Flags;
-use crate::inputs::{InputFlags, Named};
-use crate::model::{self, Model};
-use crate::profile::{self, Profile};
-use crate::terminal::{print, with_progress};
-use crate::{decoder, dot};
+use crate::cli::flags::Flags;
+use crate::cli::inputs::{InputFlags, Named};
+use crate::cli::model::{self, Model};
+use crate::cli::profile::{self, Profile};
+use crate::cli::terminal::{print, with_progress};
+use crate::cli::{decoder, dot};
 
 /// How long `--profile` calls the model.
 const PROFILED: Duration = Duration::from_millis(300);
@@ -72,7 +72,7 @@ pub enum Emit {
 
 impl Inspect {
     pub fn execute(&self, flags: &Flags) -> Result<()> {
-        if let Some(summary) = crate::build::describe_params(&self.model, flags) {
+        if let Some(summary) = crate::cli::build::describe_params(&self.model, flags) {
             return print(summary?);
         }
         ensure!(!self.profile || self.emit == Emit::Dot, "--profile goes with --emit dot");

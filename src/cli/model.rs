@@ -5,17 +5,17 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use tensorkiln::internal::{self, ModelFile};
-use tensorkiln::{CompiledFunction, Error, Graph, LoadOptions, Options, Result, Tensor};
+use crate::internal::{self, ModelFile};
+use crate::{CompiledFunction, Error, Graph, LoadOptions, Options, Result, Tensor};
 use tensorkiln_import::onnx::Input;
 use tensorkiln_ir::{self as ir, bail, ensure};
 
-use crate::flags::{Flags, NamedFile};
-use crate::hub::{hub_name, locate};
-use crate::input_files::read_one;
-use crate::inputs::Named;
-use crate::terminal::{tell, with_progress};
-use crate::text::TextPorts;
+use crate::cli::flags::{Flags, NamedFile};
+use crate::cli::hub::{hub_name, locate};
+use crate::cli::input_files::read_one;
+use crate::cli::inputs::Named;
+use crate::cli::terminal::{tell, with_progress};
+use crate::cli::text::TextPorts;
 
 pub struct Model {
     file: ModelFile,
@@ -137,7 +137,7 @@ impl Model {
                 None if specialize => options = options.shape(&input.name, tensor.shape()?),
                 None => {
                     let names = (0..tensor.rank()?)
-                        .map(|axis| tensorkiln::Dim::named(&format!("{}.{axis}", input.name)));
+                        .map(|axis| crate::Dim::named(&format!("{}.{axis}", input.name)));
                     options = options.shape(&input.name, Vec::from_iter(names));
                 }
             }
@@ -220,7 +220,7 @@ fn bind_sizes(
 }
 
 /// The tensors of `given`, in the order of `inputs`.
-pub fn arguments(inputs: &[tensorkiln::Port], given: &Named) -> Result<Vec<Tensor>> {
+pub fn arguments(inputs: &[crate::Port], given: &Named) -> Result<Vec<Tensor>> {
     let missing = |port| {
         Error::new(format!("an input is missing: {port}\n  help: give it with --input NAME=FILE"))
     };

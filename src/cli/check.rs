@@ -2,17 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::{CompiledFunction, Error, Port, Result, Tensor, internal};
 use clap::Args;
-use tensorkiln::{CompiledFunction, Error, Port, Result, Tensor, internal};
 use tensorkiln_ir::{bail, ensure};
 
-use crate::flags::Flags;
-use crate::input_files::{entries, position, read_all, read_among, tensor_files};
-use crate::inputs::Named;
-use crate::model::{self, Model, Reading};
-use crate::terminal::{print_line, with_progress};
-use crate::text::TextPorts;
-use crate::tolerance::Tolerance;
+use crate::cli::flags::Flags;
+use crate::cli::input_files::{entries, position, read_all, read_among, tensor_files};
+use crate::cli::inputs::Named;
+use crate::cli::model::{self, Model, Reading};
+use crate::cli::terminal::{print_line, with_progress};
+use crate::cli::text::TextPorts;
+use crate::cli::tolerance::Tolerance;
 
 const MODEL_FILES: [&str; 2] = ["model.onnx", "model.tkg"];
 

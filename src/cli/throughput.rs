@@ -4,15 +4,15 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use crate::language::{LanguageModel, LanguageOptions};
+use crate::{Result, internal};
 use clap::Args;
 use serde_json::json;
-use tensorkiln::language::{LanguageModel, LanguageOptions};
-use tensorkiln::{Result, internal};
 
-use crate::decoder;
-use crate::flags::Flags;
-use crate::profile::{Row, middle, print_rows};
-use crate::terminal::{print_line, with_progress};
+use crate::cli::decoder;
+use crate::cli::flags::Flags;
+use crate::cli::profile::{Row, middle, print_rows};
+use crate::cli::terminal::{print_line, with_progress};
 
 const PREFILL: usize = 256;
 const DECODE: usize = 64;

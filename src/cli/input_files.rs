@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use tensorkiln::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor};
 use tensorkiln_import::tensors::extension;
 use tensorkiln_ir::{bail, ensure};
 
-use crate::inputs::Named;
-use crate::model::Model;
-use crate::terminal::tell;
-use crate::text::{TextPorts, read_file};
+use crate::cli::inputs::Named;
+use crate::cli::model::Model;
+use crate::cli::terminal::tell;
+use crate::cli::text::{TextPorts, read_file};
 
 const EXTENSIONS: [&str; 4] = ["pb", "npy", "npz", "safetensors"];
 

@@ -3,14 +3,14 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use crate::{Backend, Options, Result};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
 use etcetera::base_strategy::{BaseStrategy, choose_native_strategy};
-use tensorkiln::{Backend, Options, Result};
 use tensorkiln_driver::Cache;
 use tensorkiln_ir::{FileAccess, Isa, bail, ensure};
 
-use crate::terminal::tell;
+use crate::cli::terminal::tell;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum BackendName {

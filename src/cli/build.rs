@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::{Result, internal};
 use clap::Args;
-use tensorkiln::{Result, internal};
 use tensorkiln_driver::aot::ParamsFile;
 use tensorkiln_ir::{Bytes, params};
 
-use crate::flags::Flags;
-use crate::inputs::Named;
-use crate::model::{Model, starts_with};
-use crate::terminal::{print_line, tell, with_progress};
+use crate::cli::flags::Flags;
+use crate::cli::inputs::Named;
+use crate::cli::model::{Model, starts_with};
+use crate::cli::terminal::{print_line, tell, with_progress};
 
 /// Compile a model to an object file, a C header and a params file
 #[derive(Args)]
@@ -43,7 +43,7 @@ impl Build {
             !flags.flush_denormals,
             "--flush-denormals does not apply to build: an object runs in its caller's mode"
         );
-        let mut build = tensorkiln::Build::new(&self.name).options(flags.options());
+        let mut build = crate::Build::new(&self.name).options(flags.options());
         build = build.embed(self.embed).shared(self.shared);
         if let Some(target) = &self.target {
             build = build.target(target);

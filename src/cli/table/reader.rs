@@ -5,12 +5,12 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 
+use crate::{Error, Result};
 use csv::StringRecord;
 use encoding_rs_io::DecodeReaderBytes;
-use tensorkiln::{Error, Result};
 use tensorkiln_ir::{bail, ensure};
 
-use crate::terminal::tell;
+use crate::cli::terminal::tell;
 
 const DELIMITERS: [u8; 4] = *b"|\t;,";
 

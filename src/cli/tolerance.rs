@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tensorkiln::{Error, Result};
+use crate::{Error, Result};
 use tensorkiln_import::decoder::read_json;
 use tensorkiln_ir::{Array, DType, ensure};
 

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::Result;
 use serde::Serialize;
-use tensorkiln::Result;
 use tensorkiln_driver::Staging;
 use tensorkiln_ir::Error;
 

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use tensorkiln::{Error, Port, Result, Tensor, internal};
+use crate::{Error, Port, Result, Tensor, internal};
 use tensorkiln_ir::{Array, DType, Scalar, Vocabulary, bail, ensure};
 
 use super::cells::Numbers;
 use super::reader::Row;
 use super::writer::column_names;
-use crate::terminal::tell;
+use crate::cli::terminal::tell;
 
 struct Feed {
     port: Port,
@@ -59,7 +59,7 @@ impl<'a> Index<'a> {
 }
 
 fn width(port: &Port) -> Option<usize> {
-    port.shape().get(1).map_or(Some(1), tensorkiln::Dim::fixed)
+    port.shape().get(1).map_or(Some(1), crate::Dim::fixed)
 }
 
 /// The columns of the model's only input, which are all of the table's but an unnamed index.

@@ -3,20 +3,20 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use crate::{CompiledFunction, OutputBuffer, Result, Tensor, TensorView, internal};
 use clap::Args;
 use serde_json::json;
-use tensorkiln::{CompiledFunction, OutputBuffer, Result, Tensor, TensorView, internal};
 use tensorkiln_ir::ensure;
 use tensorkiln_runtime::Buffer;
 
-use crate::decoder::is_decoder;
-use crate::flags::Flags;
-use crate::input_files::Given;
-use crate::inputs::InputFlags;
-use crate::model::{self, Model};
-use crate::profile::{self, MIN_SAMPLES, middle, print_rows, print_totals, totals};
-use crate::terminal::{print_line, with_progress};
-use crate::throughput::Throughput;
+use crate::cli::decoder::is_decoder;
+use crate::cli::flags::Flags;
+use crate::cli::input_files::Given;
+use crate::cli::inputs::InputFlags;
+use crate::cli::model::{self, Model};
+use crate::cli::profile::{self, MIN_SAMPLES, middle, print_rows, print_totals, totals};
+use crate::cli::terminal::{print_line, with_progress};
+use crate::cli::throughput::Throughput;
 
 /// Calls are timed in batches of at least this long, so that reading the clock does not count.
 const BATCH: Duration = Duration::from_micros(50);

@@ -6,16 +6,16 @@ mod trace;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use crate::{CompiledFunction, Graph, Result, TensorView, internal};
 use serde::Serialize;
-use tensorkiln::{CompiledFunction, Graph, Result, TensorView, internal};
 use tensorkiln_ir::program::{Buffer, Call};
 use tensorkiln_ir::{self as ir, Dim, Op, Symbol, TensorType};
 use tensorkiln_runtime::{Schedule, Timing};
 
 pub use self::table::{print_rows, print_totals, totals};
 pub use self::trace::write_trace;
-use crate::flags::Flags;
-use crate::model;
+use crate::cli::flags::Flags;
+use crate::cli::model;
 
 /// The fewest calls whose median is taken.
 pub const MIN_SAMPLES: usize = 3;

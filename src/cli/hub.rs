@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::language::Hub;
+use crate::{Error, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use tensorkiln::language::Hub;
-use tensorkiln::{Error, Result};
 
 /// The hub name that `model` is, unless it is a path or starts with a folder that is here.
 pub fn hub_name(model: &Path) -> Option<&str> {

@@ -1,6 +1,6 @@
 //! `TENSORKILN_LOG`: the compiler's steps on stderr, each with its time.
 
-use tensorkiln::{Error, Result};
+use crate::{Error, Result};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::fmt::time::uptime;

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
-use tensorkiln::language::{LanguageModel, LanguageOptions};
-use tensorkiln::{Result, internal};
+use crate::language::{LanguageModel, LanguageOptions};
+use crate::{Result, internal};
 use tensorkiln_import::decoder::{Checkpoint, Hyperparameters, Inference, Mode, NodeList};
 use tensorkiln_import::decoder::{gguf, inference_graph, read_json, training_graph};
 use tensorkiln_import::tensors::extension;
 use tensorkiln_ir::{DType, bail, ensure};
 
-use crate::flags::Flags;
-use crate::hub::{hub_name, locate};
-use crate::inspect::{Emit, stage};
-use crate::model::starts_with;
-use crate::terminal::with_progress;
+use crate::cli::flags::Flags;
+use crate::cli::hub::{hub_name, locate};
+use crate::cli::inspect::{Emit, stage};
+use crate::cli::model::starts_with;
+use crate::cli::terminal::with_progress;
 
 /// Whether `model` is a checkpoint, a config or a node list.
 pub fn is_decoder(model: &Path) -> bool {

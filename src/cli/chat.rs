@@ -3,11 +3,11 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
+use crate::language::{ChatOptions, LanguageModel, Message};
+use crate::{Error, Result};
 use clap::{ArgGroup, Args};
-use tensorkiln::language::{ChatOptions, LanguageModel, Message};
-use tensorkiln::{Error, Result};
 
-use crate::terminal::tell;
+use crate::cli::terminal::tell;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("text").args(["prompt", "prompt_file", "chat", "chat_file"])))]

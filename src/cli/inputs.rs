@@ -2,16 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::{Error, Result, Tensor, internal};
 use clap::Args;
-use tensorkiln::{Error, Result, Tensor, internal};
 use tensorkiln_import::onnx::Input;
 use tensorkiln_import::tensors::extension;
 use tensorkiln_ir::{Array, DType, Scalar, ensure};
 
-use crate::flags::{Flags, NamedFile, named_file};
-use crate::input_files::{Given, read_all, read_one};
-use crate::model::{Model, find};
-use crate::terminal;
+use crate::cli::flags::{Flags, NamedFile, named_file};
+use crate::cli::input_files::{Given, read_all, read_one};
+use crate::cli::model::{Model, find};
+use crate::cli::terminal;
 
 /// Tensors by the name of their input.
 pub type Named = Vec<(String, Tensor)>;

@@ -7,7 +7,7 @@ use tensorkiln_ir::graph::dot_label;
 use tensorkiln_ir::program::{Action, Buffer, Call, Place};
 use tensorkiln_runtime::{Metadata, Schedule};
 
-use crate::profile::Row;
+use crate::cli::profile::Row;
 
 /// How many of a kernel's source nodes its box names.
 const SHOWN_ORIGINS: usize = 4;

@@ -3,18 +3,18 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use crate::{Error, Port, Result, Tensor, internal};
 use clap::{Args, ValueEnum};
-use tensorkiln::{Error, Port, Result, Tensor, internal};
 use tensorkiln_driver::Staging;
 use tensorkiln_import::tensors::{npy, pb, safetensors};
 use tensorkiln_ir::{Array, bail, ensure};
 
-use crate::flags::Flags;
-use crate::input_files::file_stem;
-use crate::inputs::InputFlags;
-use crate::model::{self, Model};
-use crate::table;
-use crate::terminal::{print_line, tell, with_progress};
+use crate::cli::flags::Flags;
+use crate::cli::input_files::file_stem;
+use crate::cli::inputs::InputFlags;
+use crate::cli::model::{self, Model};
+use crate::cli::table;
+use crate::cli::terminal::{print_line, tell, with_progress};
 
 /// How many values of each output are printed.
 const SHOWN_VALUES: usize = 10;

@@ -9,7 +9,7 @@ mod writer;
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
-use tensorkiln::{CompiledFunction, Error, Result, Tensor, internal};
+use crate::{CompiledFunction, Error, Result, Tensor, internal};
 use tensorkiln_driver::Staging;
 use tensorkiln_import::tensors::extension;
 use tensorkiln_ir::{bail, ensure};
@@ -18,8 +18,8 @@ use self::cells::Numbers;
 use self::columns::Columns;
 use self::reader::{Reader, Row};
 use self::writer::Writer;
-use crate::flags::Flags;
-use crate::model::{self, Model};
+use crate::cli::flags::Flags;
+use crate::cli::model::{self, Model};
 
 /// A batch has about this many cells, counting those of the results.
 const BATCH_CELLS: usize = 1 << 17;
