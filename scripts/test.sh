@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every test, through both back ends, after installing what that needs.
+# Runs every test, through both back ends and from Python, after installing what that needs.
 # Arguments go to `cargo test`. Plain `cargo test --workspace` needs only cargo and a C compiler.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -12,4 +12,5 @@ if (($# == 0)); then
     cargo test --locked --manifest-path runtime/loom/Cargo.toml
     # A few tests as older processors. scripts/long-tests.sh runs them all.
     scripts/emulated-tests.sh calls::env_funcs cache::tiering
+    scripts/test-python.sh
 fi
