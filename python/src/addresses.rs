@@ -13,7 +13,7 @@ use twox_hash::XxHash3_64;
 use crate::arrays::{bytes_at, bytes_mut_at};
 use crate::errors::{detached, exception};
 use crate::function::Function;
-use crate::interrupt::interruptible;
+use crate::interrupt::Brevity;
 
 struct Place {
     dtype: DType,
@@ -40,15 +40,17 @@ pub struct FixedCall {
     function: Arc<CompiledFunction>,
     inputs: Vec<Place>,
     outputs: Vec<Place>,
+    brevity: Brevity,
 }
 
 #[pymethods]
 impl FixedCall {
     #[new]
     fn new(function: &Function, inputs: Vec<Vec<usize>>, outputs: Vec<Vec<usize>>) -> Self {
-        let function = function.0.clone();
+        let function = function.compiled.clone();
         let inputs = places(function.inputs(), inputs);
-        Self { outputs: places(function.outputs(), outputs), inputs, function }
+        let outputs = places(function.outputs(), outputs);
+        Self { function, inputs, outputs, brevity: Brevity::default() }
     }
 
     /// Takes the addresses of the inputs, and then those of the outputs, which overlap nothing.
@@ -73,7 +75,8 @@ impl FixedCall {
                     bytes_mut_at(address as _, place.bytes)
                 })
             }));
-        interruptible(py, || self.function.call_into(&inputs, &mut outputs))
+        let function = &*self.function;
+        self.brevity.call(py, function, &inputs, || function.call_into(&inputs, &mut outputs))
     }
 }
 

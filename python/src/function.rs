@@ -8,14 +8,17 @@ use tensorkiln::{CompiledFunction, Error, ErrorKind, Tensor};
 
 use crate::arrays::{Array, Borrowed, Fresh, from_tensor, to_tensor};
 use crate::errors::{catching, detached, exception};
-use crate::interrupt::interruptible;
+use crate::interrupt::{Brevity, interruptible};
 
 #[pyclass(frozen, module = "tensorkiln._native")]
-pub struct Function(pub Arc<CompiledFunction>);
+pub struct Function {
+    pub compiled: Arc<CompiledFunction>,
+    brevity: Brevity,
+}
 
 impl Function {
     pub fn new(function: CompiledFunction) -> Self {
-        Self(Arc::new(function))
+        Self { compiled: Arc::new(function), brevity: Brevity::default() }
     }
 }
 
@@ -27,7 +30,7 @@ fn copies<'py>(py: Python<'py>, tensors: Vec<Tensor>) -> PyResult<Vec<Array<'py>
 impl Function {
     /// The outputs, or `None` unless there is a row-major array of the right type for each input.
     fn call<'py>(&self, arguments: &Bound<'py, PyTuple>) -> PyResult<Option<Vec<Array<'py>>>> {
-        let (py, function) = (arguments.py(), &*self.0);
+        let (py, function) = (arguments.py(), &*self.compiled);
         if arguments.len() != function.inputs().len() {
             return Ok(None);
         }
@@ -45,7 +48,7 @@ impl Function {
         let outputs = outputs.map(|(port, shape)| Fresh::new(py, port.dtype(), shape));
         let mut outputs = outputs.collect::<PyResult<Vec<_>>>()?;
         let mut buffers = Vec::from_iter(outputs.iter_mut().map(Fresh::buffer));
-        interruptible(py, || function.call_into(&inputs, &mut buffers))?;
+        self.brevity.call(py, function, &inputs, || function.call_into(&inputs, &mut buffers))?;
         Ok(Some(outputs.into_iter().map(|fresh| fresh.array).collect()))
     }
 
@@ -55,7 +58,7 @@ impl Function {
         py: Python<'py>,
         arguments: Vec<(String, Bound<'py, PyAny>)>,
     ) -> PyResult<Vec<Array<'py>>> {
-        let (function, mut held) = (&*self.0, Vec::new());
+        let (function, mut held) = (&*self.compiled, Vec::new());
         for (name, argument) in arguments {
             let mut ports = function.inputs().iter().chain(function.defaults());
             let unknown = || Error::of(ErrorKind::ArgumentMismatch, format!("no input {name:?}"));
@@ -68,15 +71,15 @@ impl Function {
     }
 
     fn state<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Array<'py>> {
-        from_tensor(py, &detached(py, || Ok(self.0.variable(name)?.get()))?)
+        from_tensor(py, &detached(py, || Ok(self.compiled.variable(name)?.get()))?)
     }
 
     fn set_state(&self, name: &str, array: Bound<'_, PyAny>, dtype: &str) -> PyResult<()> {
         let (py, value) = (array.py(), to_tensor(array, dtype)?);
-        detached(py, || self.0.variable(name)?.try_set(value))
+        detached(py, || self.compiled.variable(name)?.try_set(value))
     }
 
     fn reset(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.0.reset())
+        detached(py, || self.compiled.reset())
     }
 }

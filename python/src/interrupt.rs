@@ -3,17 +3,18 @@
 //! Python runs a signal's handler only between its own instructions. So for the length of a call on
 //! the main thread, SIGINT has a handler of ours, which cancels the call. The signal is then raised
 //! again for its real handler. If that raises no exception, the call starts over, which is safe
-//! because a cancelled call changes no state.
+//! because a cancelled call changes no state. A call that is known to be brief is just waited for.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 use pyo3::{intern, pyfunction};
-use tensorkiln::{CancelToken, ErrorKind, Result};
+use tensorkiln::{CancelToken, CompiledFunction, ErrorKind, Result, Tensor, TensorView};
 
 use crate::errors::{catching, exception};
 
@@ -142,7 +143,7 @@ pub fn active_flags(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
 }
 
 /// Runs `work` under `token` and without the GIL. Also tells whether a flag in force is set.
-pub fn under_flags<T: Send>(
+fn under_flags<T: Send>(
     py: Python<'_>,
     flags: &Bound<'_, PyTuple>,
     token: &CancelToken,
@@ -161,8 +162,17 @@ pub fn under_flags<T: Send>(
 }
 
 /// The flags that are in force.
-pub fn flags_in_force(py: Python<'_>) -> PyResult<Bound<'_, PyTuple>> {
+fn flags_in_force(py: Python<'_>) -> PyResult<Bound<'_, PyTuple>> {
     Ok(active_flags(py)?.call_method1(intern!(py, "get"), (PyTuple::empty(py),))?.cast_into()?)
+}
+
+/// Runs `work` without the GIL, until it ends or a token is cancelled. Signals wait.
+pub fn cancellable<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<T> {
+    let (result, _) = under_flags(py, &flags_in_force(py)?, &CancelToken::new(), work);
+    result.map_err(|error| exception(py, error))
 }
 
 /// Runs `work` without the GIL, until it ends, a signal's handler raises or a token is cancelled.
@@ -184,5 +194,47 @@ pub fn interruptible<T: Send>(
             Err(error) if error.kind() == ErrorKind::Cancelled && !is_set => {}
             result => return result.map_err(|error| exception(py, error)),
         }
+    }
+}
+
+/// What is known of a function's brief calls, to which taking SIGINT would add two system calls.
+#[derive(Default)]
+pub struct Brevity {
+    /// The most elements that a brief call has had in its inputs, plus 1.
+    limit: AtomicUsize,
+    /// Whether shapes alone decide its work, as they do where it has a fixed sequence of actions.
+    is_fixed: OnceLock<bool>,
+}
+
+impl Brevity {
+    /// Above this, the system calls are lost in the work.
+    const TIME: Duration = Duration::from_micros(500);
+
+    /// As [`interruptible`], for `work` that calls `function` on `inputs`.
+    pub fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        function: &CompiledFunction,
+        inputs: &[TensorView<'_>],
+        work: impl FnMut() -> Result<T> + Send,
+    ) -> PyResult<T> {
+        // The other axes of an empty tensor may decide the work too.
+        let count = |input: &TensorView<'_>| {
+            input.shape().iter().fold(1, |all: usize, &size| all.saturating_mul(size.max(1)))
+        };
+        let elements = inputs.iter().map(count).fold(0, usize::saturating_add);
+        if elements < self.limit.load(Ordering::Relaxed) {
+            return cancellable(py, work);
+        }
+        let start = Instant::now();
+        let result = interruptible(py, work)?;
+        let has_sequence = || {
+            let copies = inputs.iter().copied().map(Tensor::from_view);
+            catching(|| function.sequence(&copies.collect::<Result<Vec<_>>>()?).map(drop)).is_ok()
+        };
+        if start.elapsed() < Self::TIME && *self.is_fixed.get_or_init(has_sequence) {
+            self.limit.fetch_max(elements.saturating_add(1), Ordering::Relaxed);
+        }
+        Ok(result)
     }
 }

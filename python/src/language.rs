@@ -5,12 +5,12 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
+use tensorkiln::Result;
 use tensorkiln::language::{self, ChatOptions, Conversation, Hub, LanguageOptions, Message};
-use tensorkiln::{CancelToken, Result};
 
-use crate::errors::{detached, exception};
+use crate::errors::detached;
 use crate::graph::Compiling;
-use crate::interrupt::{flags_in_force, interruptible, lock, under_flags};
+use crate::interrupt::{cancellable, interruptible, lock};
 
 /// `tensorkiln._language.Sampling`.
 #[derive(FromPyObject)]
@@ -154,9 +154,8 @@ pub struct Tokens {
 impl Tokens {
     /// The next token's number and text. A step cannot start over, so Ctrl-C waits for its end.
     fn next(&self, py: Python<'_>) -> PyResult<Option<(u32, String)>> {
-        let step = || lock(&self.tokens).next().transpose();
-        let (token, _) = under_flags(py, &flags_in_force(py)?, &CancelToken::new(), step);
-        Ok(token.map_err(|error| exception(py, error))?.map(|token| (token.id, token.text)))
+        let token = cancellable(py, || lock(&self.tokens).next().transpose())?;
+        Ok(token.map(|token| (token.id, token.text)))
     }
 
     fn end(&self, py: Python<'_>) -> Option<String> {

@@ -58,7 +58,8 @@ def test_ctrl_c_stops_a_call() -> None:
         with token, pytest.raises(KeyboardInterrupt):
             threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
             f(FOR_EVER, 0)
-        assert f(1, 0)[0] == 1 and not token.is_cancelled
+        # Brief calls of a loop must not pass for proof that all are brief.
+        assert all(f(1, 0)[0] == 1 for _ in range(50)) and not token.is_cancelled
     signal.signal(signal.SIGINT, earlier)
 
 
