@@ -84,6 +84,16 @@ def test_what_is_known_only_in_a_run(ort: Any) -> None:
     assert one_name.run(None, {"x": x})[0].shape == (3, 2)
 
 
+def test_ranks_that_depend_on_sizes(ort: Any) -> None:
+    squeeze = ort.InferenceSession(model("g (float[a, b] x) => (float[] y) { y = Squeeze(x) }"))
+    for shape, expected in ((2, 3), (2, 3)), ((1, 3), (3,)), ((1, 1), ()), ((4, 2), (4, 2)):
+        assert squeeze.run(None, {"x": np.ones(shape, np.float32)})[0].shape == expected
+    graph = "g (int64[rank] shape) => (float[] y) { y = ConstantOfShape(shape) }"
+    filled = ort.InferenceSession(model(graph))
+    for sizes in [2], [3, 1], [4]:
+        assert list(filled.run(None, {"shape": np.array(sizes)})[0].shape) == sizes
+
+
 def test_external_data(ort: Any, tmp_path: Path) -> None:
     proto = onnx.load_from_string(model("g (int64[n] k) => (float[n] y) { y = Gather(table, k) }"))
     proto.graph.initializer.append(

@@ -66,7 +66,8 @@ def get_version_string() -> str:
 
 
 def _no_effect(*arguments: object, **options: object) -> None:
-    """tensorkiln has no log to quieten and no GPU libraries to load, and it reports nothing to anyone."""
+    """tensorkiln has no log to quieten and no GPU libraries to load, and it reports nothing
+    to anyone."""
 
 
 disable_telemetry_events = enable_telemetry_events = preload_dlls = _no_effect
@@ -74,7 +75,8 @@ set_default_logger_severity = set_default_logger_verbosity = _no_effect
 
 
 def install() -> None:
-    """Makes `import onnxruntime` give this module, in this process and the children that it forks."""
+    """Makes `import onnxruntime` give this module, in this process and the children that it
+    forks."""
     this = sys.modules[__name__]
     if sys.modules.get("onnxruntime", this) is not this:
         raise Invalid(

@@ -105,7 +105,8 @@ class OrtValue:
 def _fill(room: Array, result: Array, what: str) -> None:
     if (room.dtype, room.shape) != (result.dtype, result.shape):
         raise WrongArgument(
-            f"{what} has room for {room.dtype}{list(room.shape)}, not {result.dtype}{list(result.shape)}"
+            f"{what} has room for {room.dtype}{list(room.shape)}, "
+            f"not {result.dtype}{list(result.shape)}"
         )
     np.copyto(room, result)
 

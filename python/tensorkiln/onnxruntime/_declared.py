@@ -130,7 +130,8 @@ class Declared:
             ]
 
     def complete_outputs(self, found: tuple[Port, ...]) -> None:
-        """Adds the types and sizes that the compiler has worked out, as ONNX Runtime adds its own."""
+        """Adds the types and sizes that the compiler has worked out, as ONNX Runtime adds
+        its own."""
         names = self.size_names()
         for declared, port in zip(self.outputs, found):
             if declared.type.startswith("tensor"):

@@ -40,6 +40,8 @@ class InferenceSession:
         if refused := [name for name, value in options.items() if value and name not in harmless]:
             raise Refused(f"the option {refused[0]} is not supported")
         self._options = settings = sess_options or SessionOptions()
+        # Packages read these, private though they are.
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
         self._model_path = None if isinstance(path_or_bytes, bytes) else path_or_bytes
         self.set_providers(providers, provider_options)
         try:

@@ -65,7 +65,8 @@ def _refuse(what: str) -> NoReturn:
 
 
 class _Settings:
-    """Refuses an attribute that its class lacks, which would otherwise be set and have no effect."""
+    """Refuses an attribute that its class lacks, which would otherwise be set and have no
+    effect."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and not hasattr(type(self), name):
@@ -132,7 +133,8 @@ class SessionOptions(_Settings):
         for name in "optimized_model_filepath", "enable_profiling":
             if getattr(self, name):
                 _refuse(name)
-        # Below this level, ONNX Runtime too computes quantize and dequantize pairs as they are written.
+        # Below this level, ONNX Runtime too computes quantize and dequantize pairs as they are
+        # written.
         is_literal = self.graph_optimization_level < GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         return CompileOptions(
             threads=self.intra_op_num_threads if self.intra_op_num_threads > 0 else None,

@@ -6,6 +6,7 @@ Such a model is compiled again for each case that its inputs bring.
 """
 
 import os
+import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,14 +16,14 @@ import numpy as np
 
 from .. import _native
 from .._arrays import Array, convert
-from .._errors import ArgumentMismatch, Invalid, Io, NeedsValue, NotFound
+from .._errors import ArgumentMismatch, CheckFailed, Invalid, Io, NeedsValue, NotFound
 from .._function import Function
 from .._options import CompileOptions, Model, load_graph, source_of
 from ._declared import Declared, dtype_of
 
 _MOST_VARIANTS = 32
 # How the importer says that a rank or an axis depends on a symbolic size.
-_NEEDS_SIZES = "bind it to a number"
+_NEEDS_SIZES = re.compile("bind it to a number|must be fixed when loading")
 
 
 class Variants:
@@ -70,8 +71,8 @@ class Variants:
             function, given = (general, feed) if general else self._variant(feed)
             try:
                 return function, function._run(given)
-            except (ArgumentMismatch, Invalid) as error:
-                conflicts, needs_sizes = self._conflicts(feed), _NEEDS_SIZES in str(error)
+            except (ArgumentMismatch, CheckFailed, Invalid) as error:
+                conflicts, needs_sizes = self._conflicts(feed), _NEEDS_SIZES.search(str(error))
                 with self._lock:
                     if not conflicts <= self._split_dims:
                         self._split_dims |= conflicts
@@ -152,7 +153,7 @@ class Variants:
             self._constants.append(error.input)
             return None
         except Invalid as error:
-            if self._fixes_shapes or _NEEDS_SIZES not in str(error):
+            if self._fixes_shapes or not _NEEDS_SIZES.search(str(error)):
                 raise
             self._fixes_shapes = True
             return None
