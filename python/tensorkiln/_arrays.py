@@ -61,7 +61,10 @@ def cast_numbers(array: Array, dtype: np.dtype[Any], what: str) -> Array:
 
 
 def convert(value: Any, dtype: np.dtype[Any], what: str) -> Array:
-    """A row-major array of `dtype`. Lists and Python's numbers take that type; arrays must have it."""
+    """A row-major array of `dtype`.
+
+    Lists and Python's numbers take that type; arrays must have it.
+    """
     if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise ArgumentMismatch(f"{what} has masked values; fill them first")
     is_plain = isinstance(value, list | tuple | range | int | float)

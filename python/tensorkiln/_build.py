@@ -11,7 +11,8 @@ from ._options import CompileOptions, Model, load_graph, source_of
 
 @dataclass(frozen=True)
 class BuildReport:
-    """What `build` wrote, with the object first; for which system; and the least instruction set."""
+    """What `build` wrote, with the object first; for which system; and the least
+    instruction set."""
 
     files: tuple[Path, ...]
     target: str
@@ -35,7 +36,7 @@ def build(
 ) -> BuildReport:
     """Writes a model into `folder` as an object file, a C header and params, which need no runtime.
 
-    `loading` takes the options of `load` that say how a model is read, such as `dims` and `outputs`.
+    `loading` takes the options of `load` that say how a model is read, such as `dims`.
     """
     source = source_of(model)
     graph = load_graph(source, strict=strict, **loading)

@@ -61,7 +61,8 @@ class Tokens:
 
     @property
     def end(self) -> str | None:
-        """Why it ended: `stop_token`, `max_tokens`, `context_full`, `stop_text` or `json_complete`."""
+        """Why it ended: `stop_token`, `max_tokens`, `context_full`, `stop_text` or
+        `json_complete`."""
         end = self._native.end()
         return end and re.sub(r"\B([A-Z])", r"_\1", end).lower()
 

@@ -1,4 +1,5 @@
-"""ONNX's back end interface, which its test runner drives: `onnx.backend.test.BackendTest(backend)`."""
+"""ONNX's back end interface, which its test runner drives:
+`onnx.backend.test.BackendTest(backend)`."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -53,7 +53,8 @@ def predict(
     if outputs and len(set(outputs.values())) < len(outputs):
         raise Invalid(f"two outputs go to one column: {dict(outputs)}")
     options = CompileOptions(threads=max(1, math.floor(num_cpus)), strict=bool(strict))
-    # In a list, the reference travels to the workers as it is, and each node fetches the model once.
+    # In a list, the reference travels to the workers as it is, and each node fetches the model
+    # once.
     stored = [ray.put(graph.to_bytes())]
     least, most = concurrency if isinstance(concurrency, tuple) else (concurrency or 1, concurrency)
     return dataset.map_batches(
@@ -67,7 +68,10 @@ def predict(
 
 
 class Predictor:
-    """One worker's compiled model. It takes Arrow's tables, so that other columns pass untouched."""
+    """One worker's compiled model.
+
+    It takes Arrow's tables, so that other columns pass untouched.
+    """
 
     def __init__(
         self,
@@ -92,7 +96,8 @@ class Predictor:
         return table
 
     def _score(self, arrays: list[Array], rows: int) -> list[Array]:
-        """A model for a fixed number of rows gets that many at a time, with the last repeated to fill up."""
+        """A model for a fixed number of rows gets that many at a time, with the last
+        repeated to fill up."""
         sizes = [port.shape[0] for port in self._function.inputs]
         step = next((size for size in sizes if isinstance(size, int) and size), rows)
         parts = []

@@ -45,7 +45,8 @@ SUM_ALONG = model(
 CLASSIFIER = model("""g (string[n] clay) => (string[n] label, seq(map(string, float)) scores)
 <int64[1] last = {1}, float[1, 2] weight = {1, -1}>
 {
-    heat = ai.onnx.ml.LabelEncoder<keys_strings = ["grès", "bone"], values_floats = [2.0, -3.0], default_float = 0.5>(clay)
+    heat = ai.onnx.ml.LabelEncoder<keys_strings = ["grès", "bone"],
+        values_floats = [2.0, -3.0], default_float = 0.5>(clay)
     column = Unsqueeze(heat, last)
     both = MatMul(column, weight)
     best = ArgMax<axis = 1, keepdims = 0>(both)

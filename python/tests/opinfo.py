@@ -1,12 +1,14 @@
 """Checks the back end against eager PyTorch on PyTorch's own OpInfo samples.
 
-Usage: opinfo.py [--dtype NAME] [--samples N] [--dynamic] [--gradients] [OPERATOR...]
+Usage: opinfo.py [--dtype NAME] [--samples N] [--dynamic] [--gradients] [--extremes]
+                 [OPERATOR...]
 
 A sample is not judged if it reaches no lowering, if PyTorch cannot trace it, or if its
 decomposition alone differs from eager PyTorch.
 """
 
 import argparse
+import math
 import random
 import sys
 import warnings
@@ -17,6 +19,12 @@ from typing import Any
 import torch
 from functorch.compile import aot_function, make_boxed_func, nop
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import (
+    BinaryUfuncInfo,
+    ReductionOpInfo,
+    SampleInput,
+    UnaryUfuncInfo,
+)
 from torch.utils import _pytree as pytree
 
 from tensorkiln._options import CompileOptions
@@ -25,11 +33,12 @@ from tensorkiln.torch._decompositions import decompositions
 from tensorkiln.torch._operators import lowering_of
 from tensorkiln.torch._partition import partition
 
-# Their results are not determined, or they are families that have no lowering and take long to trace.
-SKIPPED = (
-    "empty", "new_empty", "resize_", "jiterator", "sparse", "to_sparse", "fft.", "linalg.", "special.", "signal.",
-    "pca_lowrank", "svd", "lu", "cholesky", "ormqr", "histogram", "nn.functional.max_unpool", "as_strided_partial",
-)  # fmt: skip
+# Their results are not determined, or they are families with no lowering that take long to trace.
+SKIPPED = """
+    empty new_empty resize_ jiterator sparse to_sparse fft. linalg. special. signal. pca_lowrank svd
+    lu cholesky ormqr histogram nn.functional.max_unpool as_strided_partial
+"""
+ALONG_AN_AXIS = "softmax", "log_softmax", "logsumexp", "cumsum", "cumprod", "sort", "max", "min"
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.float64: 1e-9}
 
 
@@ -124,6 +133,28 @@ def judge(info: Any, sample: Any, args: argparse.Namespace, left: Counter[str]) 
     return "unjudged" if not any(lowered) else "shared" if lists else "right"
 
 
+def samples_of(info: Any, args: argparse.Namespace) -> list[Any]:
+    if not args.extremes:
+        return list(info.sample_inputs("cpu", args.dtype, requires_grad=args.gradients))
+    # Each of these, or each pair. PyTorch's own loops differ from each other near overflow.
+    numbers: list[float] = [0, 1, -1, 2, 3, -7, 64, 127, -128]
+    if args.dtype.is_floating_point:
+        numbers += [-0.0, 0.5, -2.5, 1e-30, 1e4, -1e4]
+        # As integers these are undefined.
+        if info.name not in ("byte", "char", "short", "int", "long"):
+            numbers += [math.inf, -math.inf, math.nan]
+    x = torch.tensor(numbers, dtype=torch.float64).to(args.dtype)
+    if isinstance(info, BinaryUfuncInfo):
+        others = [x[:, None], *([2, -3] if info.supports_rhs_python_scalar else [])]
+        variant = next(iter(info.sample_inputs("cpu", args.dtype))).kwargs
+        return [SampleInput(x, args=(y,), kwargs=variant) for y in others]
+    if isinstance(info, UnaryUfuncInfo):
+        return [SampleInput(x, kwargs=info.sample_kwargs("cpu", args.dtype, x)[0])]
+    if isinstance(info, ReductionOpInfo) or info.name in ALONG_AN_AXIS:
+        return [SampleInput(torch.cartesian_prod(x, x), kwargs={"dim": 1})]
+    return []
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
@@ -132,17 +163,19 @@ def main() -> int:
     parser.add_argument("--seed", default=0, type=int, help="chooses them")
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--gradients", action="store_true")
+    parser.add_argument("--extremes", action="store_true", help="NaN, infinities and other edges")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    skipped = tuple(SKIPPED.split())
     verdicts, left = Counter[str](), Counter[str]()
     for info in op_db:
-        is_chosen = info.name in args.names if args.names else not info.name.startswith(SKIPPED)
+        is_chosen = info.name in args.names if args.names else not info.name.startswith(skipped)
         if not is_chosen or args.dtype not in info.supported_dtypes("cpu"):
             continue
         if args.gradients and not info.supports_autograd:
             continue
-        samples = list(info.sample_inputs("cpu", args.dtype, requires_grad=args.gradients))
+        samples = samples_of(info, args)
         for sample in random.Random(args.seed).sample(samples, min(args.samples, len(samples))):
             verdict = judge(info, sample, args, left)
             if verdict not in ("right", "shared", "unjudged"):

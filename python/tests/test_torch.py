@@ -1,4 +1,7 @@
-"""The back end of `torch.compile`, held against eager PyTorch. `opinfo.py` checks single operators."""
+"""The back end of `torch.compile`, held against eager PyTorch.
+
+`opinfo.py` checks single operators.
+"""
 
 import copy
 import warnings
@@ -134,14 +137,15 @@ def test_a_changed_parameter_gives_the_new_result(change: str, programs: list[An
     assert len(programs[0].weights.positions) == 2 and len(programs) == 3
 
 
-def test_a_change_anywhere_in_a_large_weight_is_seen() -> None:
-    layer, x = nn.Linear(2048, 1100), torch.ones(8, 2048)
+def test_a_change_anywhere_in_a_large_filter_is_seen(programs: list[Any]) -> None:
+    layer, x = nn.Conv1d(2048, 1100, 1), torch.ones(1, 2048, 8)
     fast = compiled(layer, options={"threads": 2})
     with torch.no_grad():
         for row in 0, 1099:
             assert_same(fast(x), layer(x))
             layer.weight.data[row, -1] += 1
         assert_same(fast(x), layer(x))
+    assert [len(program.weights.positions) for program in programs] == [2, 2, 1]
 
 
 def test_modules_of_one_class_keep_their_own_weights() -> None:
@@ -253,7 +257,7 @@ def test_autocast() -> None:
 
 @pytest.mark.parametrize("index", [-1, 20])
 def test_an_index_out_of_range_is_an_error(index: int) -> None:
-    with pytest.raises(IndexError), torch.no_grad():
+    with pytest.raises(IndexError, match=f"^the index {index} is out"), torch.no_grad():
         compiled(nn.Embedding(20, 4))(torch.tensor([0, index]))
     with pytest.raises(IndexError):
         compiled(lambda x, k: x[k - 20, k])(torch.ones(20, 20), torch.tensor([index]))
@@ -263,6 +267,45 @@ def test_attention_to_nothing_is_zero() -> None:
     x, mask = torch.randn(1, 2, 3, 4), torch.tensor([[True, False, True], [False] * 3, [True] * 3])
     attend = functional.scaled_dot_product_attention
     assert_same(compiled(lambda x: attend(x, x, x, mask))(x), attend(x, x, x, mask))
+
+
+@pytest.mark.parametrize("is_norm_first", [False, True])
+def test_the_fused_layers_of_transformers(is_norm_first: bool) -> None:
+    activation = "gelu" if is_norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(
+        8, 2, 16, 0, activation, batch_first=True, norm_first=is_norm_first
+    ).eval()
+    for weight in layer.parameters():
+        nn.init.normal_(weight, std=0.5)
+    x, future = torch.randn(5, 5, 8), torch.ones(5, 5, dtype=torch.bool).triu(1)
+    padding = torch.arange(5) > torch.tensor([[4], [2], [0], [3], [1]])
+
+    def function(x: Any) -> Any:
+        masks = (None, None), (future, None), (None, padding), (future, padding)
+        attend = layer.self_attn
+        return [layer(x, *each) for each in masks], [
+            attend(x, x, x, padding, needs_weights, average_attn_weights=averages)
+            for needs_weights, averages in ((True, True), (True, False), (False, False))
+        ]
+
+    with torch.no_grad():
+        assert_same(compiled(function)(x), function(x))
+
+
+def test_pooling_channels_last() -> None:
+    x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Tanh())
+    assert_same(compiled(pool)(x), pool(x))
+
+
+def test_an_optimizer() -> None:
+    layers = [layer := nn.Linear(4, 4), copy.deepcopy(layer)]
+    first, second = (torch.optim.AdamW(it.parameters(), 0.1) for it in layers)
+    for layer, step in zip(layers, [first.step, compiled(second.step, fullgraph=False)]):
+        for _ in range(3):
+            layer(torch.ones(4)).square().sum().backward()
+            step()
+    assert_same(*(layer.state_dict() for layer in layers))
 
 
 def test_options(programs: list[Any]) -> None:

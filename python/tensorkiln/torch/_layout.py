@@ -1,4 +1,7 @@
-"""How a PyTorch tensor lies in memory. Native code takes row-major tensors, in any order of axes."""
+"""How a PyTorch tensor lies in memory.
+
+Native code takes row-major tensors, in any order of axes.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +10,14 @@ import sympy
 import torch
 
 from ._lowering import result_of
-from ._sizes import evaluate, plain
+from ._sizes import evaluate
 from ._value import Value
 
 
 class Layout:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.result = result_of(tensor)
-        self.strides = list(map(plain, tensor.stride()))
+        self.strides = self.result.strides
         order = self._dense_order()
         self.is_dense = order is not None
         # The axes from the outermost in memory, or as they are if there are gaps or overlaps.

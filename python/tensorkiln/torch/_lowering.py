@@ -38,7 +38,8 @@ def is_plain_tensor(tensor: Any) -> bool:
 def result_of(tensor: Any, is_used: bool = True) -> Result:
     if not is_plain_tensor(tensor):
         raise Unsupported("only dense tensors of real numbers on the CPU are compiled")
-    return Result(tensor.dtype, list(map(plain, tensor.shape)), is_used)
+    shape, strides = list(map(plain, tensor.shape)), list(map(plain, tensor.stride()))
+    return Result(tensor.dtype, shape, is_used, strides, plain(tensor.storage_offset()))
 
 
 def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:

@@ -36,7 +36,10 @@ class FallbackWarning(UserWarning):
 def partition(
     module: GraphModule, weights: set[int], options: CompileOptions
 ) -> Callable[..., Any]:
-    """A callable that does what `module` does. `weights` are the positions of inputs that seldom change."""
+    """A callable that does what `module` does.
+
+    `weights` are the positions of inputs that seldom change.
+    """
     nodes = [
         node
         for node in module.graph.nodes
@@ -107,7 +110,7 @@ class _Partition:
         self.steps: list[Node | list[Node]] = []
         self._segment_of: dict[Node, list[Node]] = {}
         self._views: set[Node] = set()
-        # The numbers that follow from symbols, and need no tensor.
+        # What needs no tensor: the numbers that follow from symbols, and results that are `None`.
         self._derived: set[Node] = set()
         # Where each symbol's value is found: a number, or a tensor with a method and an axis.
         self._sources: dict[sympy.Symbol, tuple[Node, str, int]] = {}
@@ -120,12 +123,17 @@ class _Partition:
         is_known = node.op == "call_function" and _symbols_around(node) <= self._sources.keys()
         if source in self._views:
             self._views.add(node)
+        elif source in self._segment_of and example(node) is None:
+            self._derived.add(node)
         elif source in self._segment_of:
             self._join(node, self._segment_of[source])
         elif is_known and is_number(node) and not node.is_impure():
             self._derived.add(node)
         elif is_known and _can_lower(node):
-            self._views.add(node) if is_view(node.target) else self._join(node, self._open)
+            if is_view(node.target):
+                self._views.add(node)
+            else:
+                self._join(node, self._open)
         else:
             if any(self._segment_of.get(base) is self._open for base in self._bases(node)):
                 self.steps.append(self._open)

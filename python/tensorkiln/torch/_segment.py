@@ -11,15 +11,16 @@ from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.fx import Node
 
 from .. import _native
-from .._errors import ArgumentMismatch
+from .._errors import ArgumentMismatch, IndexOutOfRange
 from .._options import CompileOptions
 from ._layout import Layout
 from ._lowering import example, lower
+from ._operators.indexing import explain_index_error
 from ._sizes import CURRENT, NativeSize, Sizes, evaluate
 from ._value import ELEMENTS, Value, constant, operand_dtype
 from ._weights import Weights, is_worth_freezing
 
-_address = torch.Tensor.const_data_ptr
+_address = torch.Tensor.data_ptr
 
 
 class Segment:
@@ -72,7 +73,10 @@ class Segment:
                 )
         outputs = [_empty_strided_cpu(*allocation) for allocation in call.outputs]
         passed = [addresses[at] for at in program.passed]
-        call.native.run([*passed, *call.addresses, *map(_address, outputs)])
+        try:
+            call.native.run([*passed, *call.addresses, *map(_address, outputs)])
+        except IndexOutOfRange as error:
+            raise IndexOutOfRange(explain_index_error(str(error))) from None
         for at, layout in self._with_gaps:
             strides = [evaluate(stride, call.values) for stride in layout.strides]
             if all(strides):

@@ -63,10 +63,14 @@ def clamp(index: Size, size: Size) -> Size:
 
 
 class Sizes:
-    """The symbolic numbers that one trace uses. Python evaluates each for a call, and passes it in."""
+    """The symbolic numbers that one trace uses.
+
+    Python evaluates each for a call, and passes it in.
+    """
 
     def __init__(self) -> None:
-        # What is not arithmetic on other sizes has a name, and is passed as the shape of an empty tensor.
+        # What is not arithmetic on other sizes has a name, and is passed as the shape of an empty
+        # tensor.
         self.names: dict[sympy.Basic, str] = {}
         # What is computed with is passed as a tensor of no axes.
         self.operands: dict[sympy.Basic, _native.Value | None] = {}

@@ -40,6 +40,8 @@ class Result:
     dtype: torch.dtype
     shape: list[Size]
     is_used: bool = True
+    strides: Sequence[Size] = ()
+    offset: Size = 0
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -64,6 +66,8 @@ class Value:
 
     def __init__(self, native: _native.Value) -> None:
         self.native = native
+        # What PyTorch holds it to be, if it is a node's value.
+        self.result: Result | None = None
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -160,7 +164,7 @@ class Value:
 
     def conform(self, result: Result) -> "Value":
         """With the type of `result`, its axes of size 1, and its spelling of each size."""
-        value = self.to(result.dtype)
+        value = Value(self.to(result.dtype).native)
         if value.rank != len(result.shape):
             value = value.reshape(result.shape)
         for axis, (ours, theirs) in enumerate(zip(value.native.shape(), _sizes(result.shape))):
@@ -170,7 +174,7 @@ class Value:
                         f"axis {axis} has the size {ours}, but PyTorch expects {theirs}"
                     )
                 value = value.narrow(axis, 0, result.shape[axis])
-        value.shape = result.shape
+        value.shape, value.result = result.shape, result
         return value
 
 
@@ -203,7 +207,7 @@ def operand_dtype(number: sympy.Basic) -> torch.dtype:
 def constant(tensor: torch.Tensor) -> Value:
     """A copy of a row-major tensor."""
     name = ELEMENTS[tensor.dtype]
-    return Value(_native.Value.copy_of(tensor.const_data_ptr(), name, tensor.shape))
+    return Value(_native.Value.copy_of(tensor.data_ptr(), name, tensor.shape))
 
 
 def full(shape: Iterable[Size], fill: Any, dtype: torch.dtype) -> Value:

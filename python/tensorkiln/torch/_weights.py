@@ -1,7 +1,7 @@
 """Parameters and buffers as constants, which the compiler folds and packs once.
 
 PyTorch does not count a write through `.data`, NumPy or shared memory. So each call hashes the
-weights that it has frozen, and a weight is frozen only if packing it would cost more than that.
+weights that it has frozen.
 """
 
 import math
@@ -19,34 +19,24 @@ aten = torch.ops.aten
 
 # A weight that lasts so many calls has repaid its compilation, and is frozen again when it changes.
 _CALLS_THAT_REPAY = 100
-# A product with no more rows reads its other side where it lies.
-_FEW_ROWS = 4
-_LOOKUPS = aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default
+# A smaller weight, such as a norm's, is folded into its neighbours.
+_SMALL_ELEMENTS = 1 << 15
 
 
 def is_worth_freezing(weight: Node) -> bool:
-    return not symbols_of(example(weight).shape) and _gains(
-        weight, math.prod(map(int, example(weight).shape))
-    )
+    """Hashing a large matrix takes as long as packing it in each call, and copies would triple its
+    memory. A filter gains, since it is transformed too."""
+    shape = example(weight).shape
+    if symbols_of(shape):
+        return False
+    return math.prod(map(int, shape)) < _SMALL_ELEMENTS or _is_filter(weight)
 
 
-def _gains(node: Node, elements: int) -> bool:
-    """Whether a reader of `node`, which is a weight of so many `elements` or a view of it, gains."""
+def _is_filter(node: Node) -> bool:
     for user in node.users:
-        given = example(user)
-        if is_view(user.target):
-            # A slice of a table, such as a cache of positions, is less work to read than the table to hash.
-            is_whole = isinstance(given, torch.Tensor) and not symbols_of(given.shape)
-            if (
-                is_whole
-                and 8 * math.prod(map(int, given.shape)) >= elements
-                and _gains(user, elements)
-            ):
-                return True
-        elif user.target in (aten.mm.default, aten.addmm.default):
-            if symbols_of(given.shape[:1]) or int(given.shape[0]) > _FEW_ROWS or elements < 1 << 15:
-                return True
-        elif user.target not in _LOOKUPS:
+        if user.target is aten.convolution.default and user.args[1] is node:
+            return True
+        if (is_view(user.target) or user.target is aten._to_copy.default) and _is_filter(user):
             return True
     return False
 
@@ -57,7 +47,7 @@ class Weights:
     def __init__(self, positions: list[int], tensors: Sequence[torch.Tensor], threads: int) -> None:
         self.positions, self._threads = positions, threads
         self._bytes = [tensors[at].nbytes for at in positions]
-        self._hashes = self._hash([tensor.const_data_ptr() for tensor in tensors])
+        self._hashes = self._hash([tensor.data_ptr() for tensor in tensors])
         # The first change is free, since it is often the loading of a checkpoint.
         self._calls = _CALLS_THAT_REPAY
 
@@ -74,7 +64,7 @@ class Weights:
         """The weights to freeze now. Those that keep changing become inputs."""
         positions = self.positions
         if self._calls < _CALLS_THAT_REPAY:
-            hashes = self._hash([tensor.const_data_ptr() for tensor in tensors])
+            hashes = self._hash([tensor.data_ptr() for tensor in tensors])
             positions = [at for at, old, new in zip(positions, self._hashes, hashes) if old == new]
         weights = Weights(positions, tensors, self._threads)
         weights._calls = 0

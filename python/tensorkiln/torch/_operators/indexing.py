@@ -1,6 +1,7 @@
 """Reading and writing at positions that other tensors give."""
 
 import math
+import re
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -12,6 +13,16 @@ from .._value import Result, Value, as_value, full
 from .table import lowers, require
 
 _OUT_OF_RANGE = 2**62
+
+
+def explain_index_error(message: str) -> str:
+    """A call's error without its place in Rust, and with the index as the user gave it."""
+    found = re.search(r"it is (-?\d+), and the axis has size (\d+)", message)
+    index = int(found[1]) if found else _OUT_OF_RANGE
+    if not found or index == _OUT_OF_RANGE:
+        return "an index is out of range"
+    index += _OUT_OF_RANGE if index < -_OUT_OF_RANGE else 0
+    return f"the index {index} is out of range for an axis of size {found[2]}"
 
 
 def _from_the_start(index: Value) -> Value:

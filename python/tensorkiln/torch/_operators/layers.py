@@ -110,7 +110,8 @@ def batch_norm(
 
 
 class _Attention:
-    """Its tensors are `[batch, key heads, queries of each, rows, columns]`, so that heads may share keys."""
+    """Its tensors are `[batch, key heads, queries of each, rows, columns]`, so that heads
+    may share keys."""
 
     def __init__(
         self, query: Value, key: Value, is_causal: bool, mask: Value | None, scale: Any

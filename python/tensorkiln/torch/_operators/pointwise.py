@@ -86,6 +86,7 @@ _pointwise("add", lambda x, y, alpha=None: x + (y if alpha is None else y * alph
 _pointwise("sub", lambda x, y, alpha=None: x - (y if alpha is None else y * alpha))
 _pointwise("rsub", lambda x, y, alpha=None: y - (x if alpha is None else x * alpha))
 _pointwise("mul", operator.mul)
+_pointwise("prims::fma", lambda x, y, z: x * y + z)
 _pointwise("reciprocal", lambda x: 1 / x)
 _pointwise("rsqrt", lambda x: 1 / x.apply("sqrt"))
 _pointwise("exp2", lambda x: as_value(2, x.dtype).apply("pow", x))
@@ -181,7 +182,8 @@ def remainder(result: Result, dividend: Any, divisor: Any) -> Value:
 
 
 def _common_dtype(*operands: Any) -> torch.dtype:
-    """PyTorch's promotion, in which a tensor with axes counts for more than one without, or a number."""
+    """PyTorch's promotion, in which a tensor with axes counts for more than one without, or
+    a number."""
 
     def stand_in(operand: Any) -> tuple[int, torch.dtype]:
         if isinstance(operand, Value):

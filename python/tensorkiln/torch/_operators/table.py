@@ -14,7 +14,10 @@ LOWERINGS: dict[str, Lowering] = {}
 
 
 def lowers(names: str) -> Callable[[Given], Given]:
-    """Registers a lowering. A name such as `max.dim` is one overload, and one such as `add` is all."""
+    """Registers a lowering.
+
+    A name such as `max.dim` is one overload, and one such as `add` is all.
+    """
 
     def register(lowering: Given) -> Given:
         LOWERINGS.update(dict.fromkeys(names.split(), lowering))

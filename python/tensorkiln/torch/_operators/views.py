@@ -21,6 +21,17 @@ def reshape(result: Result, x: Value, *how: Any) -> Value:
     return x.reshape(result.shape)
 
 
+@lowers("as_strided")
+def as_strided(result: Result, x: Value, sizes: Any, strides: Any, offset: Size = None) -> Value:
+    """Only where it moves no element, as when pooling marks its result as channels last."""
+
+    def places(it: Result) -> list[Any]:
+        return [it.offset, *(pair for pair in zip(it.shape, it.strides) if pair[0] != 1)]
+
+    require(x.result and places(x.result) == places(result), "the same elements in the same order")
+    return x.reshape(result.shape)
+
+
 @lowers("view.dtype")
 def bitcast(result: Result, x: Value, dtype: torch.dtype) -> Value:
     require(
@@ -154,7 +165,7 @@ def _filled(names: str, fill_of: Any) -> None:
 
 
 _filled(
-    "zeros zeros_like new_zeros empty empty_like new_empty empty_permuted empty_strided",
+    "zeros zeros_like new_zeros empty empty_like new_empty new_empty_strided empty_permuted empty_strided",
     lambda *given: 0,
 )
 _filled("ones ones_like new_ones", lambda *given: 1)
