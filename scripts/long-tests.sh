@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # The tests that take too long for CI. Name some to run only those.
 #
-#   scripts/long-tests.sh [random] [transforms] [encoder] [lifetimes] [emulated] [avx512] [platforms] [exports] [fuzz] [release]
+#   scripts/long-tests.sh [random] [transforms] [encoder] [lifetimes] [emulated] [avx512] [platforms] [exports]
+#       [wheel] [opinfo] [fuzz] [release]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -47,6 +48,34 @@ exports() {
     done
 }
 
+# Installs the last commit's Python package beside PyTorch and Ray, and sets `python`.
+install_wheel() {
+    local prefix="${XDG_CACHE_HOME:-$HOME/.cache}/tensorkiln-ci/pytorch"
+    python=$prefix/bin/python
+    # PyPI's PyTorch would bring gigabytes of CUDA.
+    [[ -x $python ]] || micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge python=3.11 pip pytorch-cpu=2.13
+    "$python" -m pip install --quiet --requirement python/tests/requirements.txt 'ray[data]' expecttest scipy
+    CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} "$python" -m pip install --quiet --force-reinstall --no-deps "git+file://$PWD"
+}
+
+wheel() {
+    install_wheel
+    "${python%/*}/tensorkiln" run examples/c/xor.graph
+    "$python" -c 'import torch; assert torch.compile(lambda x: x + 1, backend="tensorkiln")(torch.ones(1)) == 2'
+    "$python" -B -m pytest -q -p no:cacheprovider
+}
+
+opinfo() {
+    [[ -v python ]] || install_wheel
+    local check=("$python" -B python/tests/opinfo.py)
+    "${check[@]}" --dynamic
+    "${check[@]}" --gradients
+    for dtype in float32 float64 bfloat16 int64 uint8 bool; do
+        "${check[@]}" --dtype "$dtype"
+        [[ $dtype == bool ]] || "${check[@]}" --dtype "$dtype" --extremes
+    done
+}
+
 # Each target starts from the committed samples, and from whatever is in fuzz/corpus/TARGET.
 fuzz() {
     command -v cargo-fuzz >/dev/null || cargo install --locked cargo-fuzz
@@ -79,7 +108,7 @@ release() {
     # shellcheck disable=SC2064
     trap "rm -rf '$scratch'" EXIT
     export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
-    cargo package --locked --workspace
+    cargo package --locked --workspace --exclude tensorkiln-python
     for package in "$CARGO_TARGET_DIR"/package/tensorkiln*.crate; do
         tar -xzf "$package" -C "$scratch"
     done
@@ -103,11 +132,11 @@ release() {
     fi
 }
 
-(($#)) || set -- random transforms encoder lifetimes emulated avx512 platforms exports fuzz release
+(($#)) || set -- random transforms encoder lifetimes emulated avx512 platforms exports wheel opinfo fuzz release
 scripts/install-dependencies.sh
 for name in "$@"; do
     case $name in
-    random | transforms | encoder | lifetimes | emulated | avx512 | platforms | exports | fuzz | release) "$name" ;;
+    random | transforms | encoder | lifetimes | emulated | avx512 | platforms | exports | wheel | opinfo | fuzz | release) "$name" ;;
     *) echo "there is no long test called $name" >&2 && exit 2 ;;
     esac
 done
