@@ -77,7 +77,7 @@ impl fmt::Display for Op {
             Op::UpdateSlice(starts) => write!(f, "update_slice [{}]", list(starts)),
             Op::Reduce(reduction, axes) => write!(f, "reduce {} {axes:?}", lower(reduction)),
             Op::Scan(reduction) => write!(f, "scan {}", lower(reduction)),
-            Op::Forest(forest) => write!(f, "forest {} {forest:?}", lower(&forest.reduction)),
+            Op::Forest(forest) => write!(f, "forest {} {forest:?}", lower(forest.reduction)),
             Op::Suppress => f.write_str("suppress"),
             Op::ArgSort { descending: false } => f.write_str("arg_sort"),
             Op::ArgSort { descending: true } => f.write_str("arg_sort descending"),

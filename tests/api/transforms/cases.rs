@@ -141,7 +141,7 @@ fn each_example_makes_its_own_passes() {
     let table = Tensor::from([5i64, 6, 7]);
     let sum_from = |first: &Tensor| {
         while_loop(
-            &(first.clone(), first * 0),
+            &(first.clone(), first.zeros_like()),
             |(at, _)| at.lt(3),
             |(at, sum)| (at + 1, sum + table.take(0, at)),
         )
@@ -209,7 +209,7 @@ fn gradients_reach_constants_and_pass_twice_through_bodies() {
     // The state that the loss does not read has an infinite slope.
     let unread = jit(|x: &Tensor| {
         scan_with(
-            &(x.clone(), x * 0),
+            &(x.clone(), x.zeros_like()),
             &(),
             |(a, b), ()| ((a * 2, b.sqrt()), ()),
             ScanOptions::new().length(3),

@@ -40,7 +40,7 @@ pub fn in_registers(
 ) -> Result<Option<Vec<Option<Value>>>> {
     let ports = body.inputs[..recurrence.carried + recurrence.scanned].iter().chain(&body.outputs);
     let mut sizes: Vec<&Dim> = ports.flat_map(|port| body.shape(port.value)).collect();
-    sizes.retain(|size| !size.as_usize().is_some_and(|size| size < FEWEST_LANES));
+    sizes.retain(|size| size.as_usize().is_none_or(|size| size >= FEWEST_LANES));
     sizes.sort_unstable_by(|a, b| estimate(b).total_cmp(&estimate(a)).then_with(|| a.cmp(b)));
     sizes.dedup();
     for lanes in sizes.into_iter().chain([&Dim::ONE]) {

@@ -30,7 +30,8 @@ fn each_mode_is_exact_at_any_threshold_and_only_the_flag_steers_nan() {
         f32::NAN,
     ];
     let x = Vec::from_iter(numbers.iter().flat_map(|it| [it.next_down(), *it, it.next_up()]));
-    let modes: [(&str, fn(&f32, &f32) -> bool); 6] = [
+    type Comparison = fn(&f32, &f32) -> bool;
+    let modes: [(&str, Comparison); 6] = [
         ("LEQ", f32::le),
         ("LT", f32::lt),
         ("GTE", f32::ge),
