@@ -21,7 +21,15 @@ from lightgbm import LGBMClassifier, LGBMRegressor
 from onnxmltools import convert_lightgbm, convert_xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 from skl2onnx import to_onnx
-from sklearn import ensemble, linear_model, naive_bayes, neighbors, neural_network, svm, tree
+from sklearn import (
+    ensemble,
+    linear_model,
+    naive_bayes,
+    neighbors,
+    neural_network,
+    svm,
+    tree,
+)
 from sklearn import preprocessing as prepare
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
@@ -107,7 +115,7 @@ if __name__ == "__main__":
                 onnx.save(exported, path := Path(folder, "model.onnx"))
                 command = [sys.argv[1], "run", str(path), "--inputs", "-", *sys.argv[2:]]
                 text = table.to_csv(index=False).encode()
-                ran = subprocess.run(command, input=text, capture_output=True)
+                ran = subprocess.run(command, input=text, capture_output=True, check=False)
             if ran.returncode:
                 problem: str | None = ran.stderr.decode()
             else:

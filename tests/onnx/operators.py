@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tabular
 import onnx
+import tabular
 from cases import RANDOM, Case, feeds, model, write
 from control import long_transforms, ranks, sequences, slices, small_pools
 from low_bits import bit_products, block_gathers, quantized_encoders

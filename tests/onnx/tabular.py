@@ -28,7 +28,7 @@ def preparations() -> Iterator[Case]:
         dense = ml.LabelEncoder <keys_int64s = [1, 2, 3, 5, 8], values_floats = {numbers(5)}> (k)
         sparse = ml.LabelEncoder <keys_int64s = [-900, 2, 3, 5, 800], values_int64s = [1, 2, 3, 4, 5]> (k)
     """
-    outputs = "scaled l1 l2 binary picked joined filled hot dense".split()
+    outputs = ["scaled", "l1", "l2", "binary", "picked", "joined", "filled", "hot", "dense"]
     typed = ", ".join([f"float[] {name}" for name in outputs] + ["int64[] whole, int64[] sparse"])
     graph = model("float[n, 4] x, int64[n, 2] k", typed, body, columns=[3, 0, 3])
     yield "features", graph, [own | {"k": RANDOM.integers(-2, 10, (own["n"], 2))} for own in ROWS]
