@@ -4,13 +4,13 @@
 use rustc_hash::FxHashMap;
 use tensorkiln_ir::graph::{Binary, Reduction};
 use tensorkiln_ir::kernel::{CompareOp, Inst, Var};
-use tensorkiln_ir::{Dim, Index};
+use tensorkiln_ir::{DType, Dim, Index, Op};
 
 use super::access::LoopVersion;
 use super::cost::plan;
 use super::positions::{checked, checked_in_lanes};
 use super::vector_loop::vector_loop;
-use crate::emit::convert::literal;
+use crate::emit::convert::{cast, literal};
 use crate::emit::{Accumulator, Carry, ControlFlow, KernelEmitter, Range, Vector};
 use crate::stage::index::count;
 use crate::stage::{Expr, ExprId, Stage, Subscript};
@@ -55,7 +55,15 @@ impl<'a> Evaluator<'a> {
             }
             Expr::Store(to, inner) => {
                 let value = self.value(e, *inner);
-                self.version.store(e, to, value);
+                // A store rounds a 16-bit float anyway, so it need not wait for the cast to.
+                let stored = match stage.expr(*inner) {
+                    Expr::Apply(Op::Cast(half), operands) if half.is_half() => {
+                        let unrounded = self.value(e, operands[0]);
+                        cast(&mut e.b, unrounded, stage.dtype(operands[0]), DType::F32)
+                    }
+                    _ => value,
+                };
+                self.version.store(e, to, stored);
                 value
             }
             Expr::Apply(op, operands) => {

@@ -13,6 +13,7 @@ use tensorkiln_ir::{DType, Dim};
 pub use self::access::LoopVersion;
 use self::evaluate::Evaluator;
 pub use self::positions::{checked, checked_in_lanes};
+pub use self::strides::boundaries;
 use crate::emit::{KernelEmitter, Range};
 use crate::stage::index::flatten;
 use crate::stage::{Stage, Storage};

@@ -84,6 +84,12 @@ fn lower_goes_across_the_lanes_and_counts_the_tail() {
 }
 
 #[test]
+fn lower_rounds_a_stored_half_once() {
+    let halved = graph(|b| input(b, DType::F32, &[8]).and_then(|x| b.cast(x, DType::F16)));
+    check("lower_half", &halved);
+}
+
+#[test]
 fn schedule_gives_temporaries_their_lives_and_places() {
     check("schedule", &layers());
 }

@@ -17,10 +17,13 @@ use crate::fused::{Kind, Parts};
 use crate::stage::index::{count, estimate};
 use crate::stage::{LocalId, Stage, Storage, Subscript, ranges};
 use crate::vectorize::cost::{Work, plan};
-use crate::vectorize::{run_planned, run_stage};
+use crate::vectorize::{boundaries, run_planned, run_stage};
 
 /// The cost of one task of a single-stage kernel: far above that of finding its place.
 const TASK_COST: f64 = 4096.0;
+
+/// Testing fewer boundaries than this is no noticeable part of a task.
+const FREE_BOUNDARIES: usize = 8;
 
 /// Independent rows, each going through the stages in order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -130,6 +133,9 @@ fn single_stage(e: &mut KernelEmitter, stage: &Stage, ordered: bool) -> Dim {
         let index = inner[position].index.clone();
         let mut size = (TASK_COST / cost.max(0.01)).max(1.0) as usize;
         if chosen.lane.is_some() && position + 1 == inner.len() {
+            // Every block tests all of the boundaries, as between the operands of a concatenation.
+            let tests = boundaries(stage, stage.root(), &index).map_or(0, |all| all.len());
+            size *= 1 + tests / FREE_BOUNDARIES;
             size = size.next_multiple_of(if size > 128 { 256 } else { 4 * e.target.lanes });
         }
         if index.extent.is_at_most(size) {
