@@ -103,8 +103,15 @@ fn case(setup: u64, steps: &[u64]) -> Case {
     let names = if dice.one_in(2) { &["a", "b", "c"][..] } else { &[] };
     let sizes: Vec<_> = names.iter().map(|name| (Symbol::new(name), dice.size().min(65))).collect();
     let b = if dice.one_in(2) { Builder::new() } else { Builder::literal() };
-    let mut maker =
-        Maker { b, strict: options.strict, sizes, inputs: Vec::new(), pool: Vec::new(), depth: 0 };
+    let mut maker = Maker {
+        b,
+        strict: options.strict,
+        sizes,
+        inputs: Vec::new(),
+        pool: Vec::new(),
+        depth: 0,
+        passes: 1,
+    };
     for (symbol, size) in maker.sizes.clone() {
         let ty = tensorkiln_ir::TensorType::new(DType::U8, [symbol.clone()]);
         maker.b.input(symbol.name(), ty).unwrap();

@@ -54,6 +54,8 @@ const STEPS: [(Step, usize); 41] = [
 /// A step that does not suit the values at hand is drawn again, up to this often.
 const TRIES: usize = 6;
 const MAX_RANK: usize = 6;
+/// The elements of a value over all passes of the scans around it. The interpreter is slow.
+const MAX_REPEATED_ELEMENTS: usize = 8 * MAX_ELEMENTS;
 
 impl Maker {
     /// Adds one step, and gives its result. A result that can be used further joins the pool.
@@ -92,8 +94,8 @@ impl Maker {
             .shape(result.value)
             .into_iter()
             .map(|size| self.most(&size).unwrap_or(8).max(1) as f64);
-        let is_large =
-            sizes.product::<f64>() > MAX_ELEMENTS as f64 || self.b.rank(result.value) > MAX_RANK;
+        let most = MAX_ELEMENTS.min(MAX_REPEATED_ELEMENTS / self.passes);
+        let is_large = sizes.product::<f64>() > most as f64 || self.b.rank(result.value) > MAX_RANK;
         if fails || is_large { skip() } else { Ok(()) }
     }
 
@@ -174,10 +176,12 @@ impl Maker {
             _ => (dice.below(4).into(), self.b.ty(x.value).clone()),
         };
         let initial = [self.of_type(dice, &ty, false)?, self.of_type(dice, &ty, false)?];
-        if !initial.iter().all(|known| known.class.is_exact()) {
+        let passes = self.passes * self.most(&count).unwrap_or(8).max(1);
+        if passes > MAX_REPEATED_ELEMENTS || !initial.iter().all(|known| known.class.is_exact()) {
             return skip();
         }
-        let scope = self.b.begin_body();
+        let (scope, outer_passes) =
+            (self.b.begin_body(), std::mem::replace(&mut self.passes, passes));
         let taken = self.b.carried(&vec![ty.clone(); 2 + scanned.len()])?;
         let mut taken: Vec<Known> = taken.into_iter().map(Known::exact).collect();
         let yielded = [(); 3].map(|()| {
@@ -185,6 +189,7 @@ impl Maker {
             taken.rotate_left(first);
             self.body_steps(dice, &taken, &ty, true).value
         });
+        self.passes = outer_passes;
         let step =
             self.b.end_body(scope, Ok(yielded.into())).and_then(|body| self.b.closure(&body))?;
         let (steps, initial) =

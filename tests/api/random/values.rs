@@ -174,6 +174,8 @@ pub struct Maker {
     pub pool: Vec<Known>,
     /// How many bodies are open. No input can be added inside one.
     pub depth: usize,
+    /// The steps of all open scans, multiplied.
+    pub passes: usize,
 }
 
 impl Maker {
