@@ -23,9 +23,9 @@ Feeds = dict[str, np.ndarray]
 Case = tuple[str, onnx.ModelProto, list[dict[str, Any]]]
 
 
-def model(inputs: str, outputs: str, body: str, opset: int = 21, ml: int = 4, **weights: Any) -> onnx.ModelProto:
+def model(inputs: str, outputs: str, body: str, opset: int = 21, **weights: Any) -> onnx.ModelProto:
     """`ms.Op` is in com.microsoft, `ml.Op` in ai.onnx.ml. A weight is an array, or a shape."""
-    head = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "ai.onnx.ml": {ml}]>'
+    head = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "ai.onnx.ml": 4]>'
     body = re.sub(r"\bms\.", "com.microsoft.", body)
     body = re.sub(r"\bml\.", "ai.onnx.ml.", body)
     parsed = onnx.parser.parse_model(f"{head} case ({inputs}) => ({outputs}) {{ {body} }}")

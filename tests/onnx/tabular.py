@@ -43,7 +43,9 @@ def preparations() -> Iterator[Case]:
     typed = "int64[] code, string[] back, string[] other, float[] hot"
     yield "texts", model("string[n, 2] s", typed, body), [{"s": [["a", "b"], ["", "né"]]}]
     body = 'y = ml.LabelEncoder <classes_strings = ["b", "a"]> (s)'
-    yield "first_labels", model("string[n] s", "int64[] y", body, ml=1), [{"s": ["a", "c", "b"]}]
+    graph = model("string[n] s", "int64[] y", body)
+    next(it for it in graph.opset_import if it.domain == "ai.onnx.ml").version = 1
+    yield "first_labels", graph, [{"s": ["a", "c", "b"]}]
 
 
 def linear_models() -> Iterator[Case]:
