@@ -23,9 +23,9 @@ pub fn call(
             (kind::INT, _) => Attribute::Int(stored.int.unwrap_or_default()),
             (kind::TEXT, _) => Attribute::Text(stored.text.clone().unwrap_or_default()),
             (kind::FLOATS, _) => Attribute::Floats(stored.floats.clone()),
-            (kind::INTS, _) => Attribute::Ints(stored.ints.clone()),
+            (kind::INTS, _) => Attribute::Ints(stored.ints().iter().collect()),
             (kind::TEXTS, _) => {
-                Attribute::Texts(stored.texts.iter().map(|text| text.to_vec()).collect())
+                Attribute::Texts(stored.texts().map(|text| text.to_vec()).collect())
             }
             (_, Some(tensor)) => Attribute::Tensor(node.model.array(tensor)?),
             _ => bail!("the attribute {name:?} is of a kind that cannot be passed to the host"),

@@ -186,7 +186,12 @@ impl<'m> Node<'m> {
     }
 
     pub fn ints(&self, name: &str) -> Result<Option<&'m [i64]>> {
-        Ok(self.typed(name, kind::INTS, "a list of integers")?.map(|a| &a.ints[..]))
+        Ok(self.long_ints(name)?.map(proto::Ints::as_slice))
+    }
+
+    /// As [`Node::ints`], without the memory that a slice takes.
+    pub fn long_ints(&self, name: &str) -> Result<Option<&'m proto::Ints>> {
+        Ok(self.typed(name, kind::INTS, "a list of integers")?.map(proto::Attribute::ints))
     }
 
     pub fn required_ints(&self, name: &str) -> Result<&'m [i64]> {
@@ -224,11 +229,15 @@ impl<'m> Node<'m> {
     }
 
     pub fn texts(&self, name: &str) -> Result<Vec<&'m str>> {
-        self.raw_texts(name)?.iter().map(|text| utf8(name, text)).collect()
+        self.raw_texts(name)?.map(|text| utf8(name, text)).collect()
     }
 
-    pub fn raw_texts(&self, name: &str) -> Result<&'m [bytes::Bytes]> {
-        Ok(self.typed(name, kind::TEXTS, "a list of strings")?.map_or(&[], |a| &a.texts))
+    pub fn raw_texts(
+        &self,
+        name: &str,
+    ) -> Result<impl Iterator<Item = &'m bytes::Bytes> + use<'m>> {
+        let attribute = self.typed(name, kind::TEXTS, "a list of strings")?;
+        Ok(attribute.into_iter().flat_map(proto::Attribute::texts))
     }
 
     /// One of `choices`, of which the first is the default.

@@ -27,9 +27,8 @@ pub fn vocabulary(graph: &proto::Graph, functions: &[proto::Function]) -> Vocabu
     let attributes = nodes.iter().flat_map(|node| &node.attributes);
     let mut listed = Vec::from_iter(attributes.filter(|it| it.name.contains("_string")));
     listed.sort_by_key(|attribute| !attribute.name.starts_with("classlabels"));
-    let listed = listed
-        .iter()
-        .flat_map(|it| it.texts.iter().map(|text| &text[..]).chain(it.text.as_deref()));
+    let listed =
+        listed.iter().flat_map(|it| it.texts().map(|text| &text[..]).chain(it.text.as_deref()));
     let stored = tensors.iter().flat_map(|tensor| tensor.string_data.iter().map(Vec::as_slice));
     let mut vocabulary = Vocabulary::default();
     // Whoever reads one that is not UTF-8 refuses it.
@@ -53,10 +52,10 @@ pub fn keys(node: &proto::Node) -> Result<Option<Vec<Label>>> {
         ensure!((1..=MAX_FOREST_WIDTH as i64).contains(&count), "max_map cannot be {count}");
         return Ok(Some((0..count).map(Label::Integer).collect()));
     }
-    let integers = attribute("int64_vocabulary").into_iter().flat_map(|it| &it.ints);
-    let texts = attribute("string_vocabulary").into_iter().flat_map(|it| &it.texts);
+    let integers = attribute("int64_vocabulary").into_iter().flat_map(|it| it.ints().iter());
+    let texts = attribute("string_vocabulary").into_iter().flat_map(|it| it.texts());
     let texts = texts.map(|text| Label::Text(String::from_utf8_lossy(text).into()));
-    Ok(Some(integers.copied().map(Label::Integer).chain(texts).collect()))
+    Ok(Some(integers.map(Label::Integer).chain(texts).collect()))
 }
 
 /// The [`keys`] of all nodes that read the map called `name`, each once.

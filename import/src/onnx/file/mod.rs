@@ -2,6 +2,7 @@
 
 mod external;
 pub mod legend;
+mod lists;
 mod model;
 pub mod names;
 mod options;

@@ -8,6 +8,8 @@
 use prost::Message;
 use tensorkiln_ir::{Bytes, Error, Result};
 
+pub use super::lists::{Ints, Texts};
+
 /// Decodes `bytes`, which should be `what`.
 pub fn decode<M: Message + Default>(bytes: &Bytes, what: &str) -> Result<M> {
     struct Shared(Bytes);
@@ -128,10 +130,10 @@ pub struct Attribute {
     pub graph: Option<Box<Graph>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
-    #[prost(int64, repeated, tag = "8")]
-    pub ints: Vec<i64>,
-    #[prost(bytes = "bytes", repeated, tag = "9")]
-    pub texts: Vec<bytes::Bytes>,
+    #[prost(oneof = "Ints", tags = "8")]
+    pub ints: Option<Ints>,
+    #[prost(oneof = "Texts", tags = "9")]
+    pub texts: Option<Texts>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
     /// In a function's body: the attribute of the call that stands here.
@@ -139,6 +141,16 @@ pub struct Attribute {
     pub reference: String,
     #[prost(message, optional, boxed, tag = "22")]
     pub sparse_tensor: Option<Box<SparseTensor>>,
+}
+
+impl Attribute {
+    pub fn ints(&self) -> &Ints {
+        self.ints.as_ref().unwrap_or(Ints::empty())
+    }
+
+    pub fn texts(&self) -> impl Iterator<Item = &bytes::Bytes> {
+        self.texts.iter().flat_map(Texts::iter)
+    }
 }
 
 /// The values of [`Attribute::kind`].

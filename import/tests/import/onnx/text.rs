@@ -69,13 +69,13 @@ fn attribute(text: &str, sections: &Sections) -> proto::Attribute {
         let items = list.trim_end_matches(']').split_terminator(',');
         if list.starts_with('\'') {
             let text = |item: &str| item.trim_matches('\'').to_owned().into();
-            (attribute.kind, attribute.texts) = (kind::TEXTS, items.map(text).collect());
+            (attribute.kind, attribute.texts) = (kind::TEXTS, Some(items.map(text).collect()));
         } else if list.contains('.') {
             (attribute.kind, attribute.floats) =
                 (kind::FLOATS, items.map(|n| n.parse().unwrap()).collect());
         } else {
             (attribute.kind, attribute.ints) =
-                (kind::INTS, items.map(|n| n.parse().unwrap()).collect());
+                (kind::INTS, Some(items.map(|n| n.parse().unwrap()).collect()));
         }
     } else if let Ok(number) = value.parse() {
         (attribute.kind, attribute.int) = (kind::INT, Some(number));

@@ -6,6 +6,8 @@ use tensorkiln_ir::limits::MAX_FOREST_WIDTH;
 use tensorkiln_ir::{Result, bail, ensure};
 use tensorkiln_ops::{ForestBuilder, Question};
 
+use crate::onnx::file::proto::Ints;
+
 /// What a node asks.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -22,10 +24,10 @@ pub enum Mode {
 /// Lists of one length. A [`TreeNode::Split`] here is a position in them, and a leaf is the builder's.
 pub struct Branches<'a> {
     pub modes: Vec<Mode>,
-    pub columns: &'a [i64],
+    pub columns: &'a Ints,
     pub thresholds: &'a dyn Fn(usize) -> f64,
     /// May be empty.
-    pub nan_is_true: &'a [i64],
+    pub nan_is_true: &'a Ints,
     /// If true, and if false.
     pub children: Vec<[TreeNode; 2]>,
     pub members: FxHashMap<usize, &'a [f64]>,
@@ -71,7 +73,7 @@ impl Branches<'_> {
         let [yes, TreeNode::Split(next)] = self.children[at] else { return None };
         let next = next as usize;
         let is_link = [self.modes[at], self.modes[next]] == [Mode::Equal; 2]
-            && (self.columns[at], yes) == (self.columns[next], self.children[next][0]);
+            && (self.columns.get(at), yes) == (self.columns.get(next), self.children[next][0]);
         (is_link && parents[next] == 1).then_some(next)
     }
 
@@ -96,7 +98,7 @@ impl Branches<'_> {
             if let TreeNode::Split(at) = node { built[at as usize] } else { node }
         };
         for at in order.into_iter().rev().map(|at| at as usize).filter(|&at| !is_link[at]) {
-            let column = self.columns[at];
+            let column = self.columns.get(at);
             let is_in_range = (0..MAX_FOREST_WIDTH as i64).contains(&column);
             ensure!(
                 is_in_range,
@@ -108,7 +110,7 @@ impl Branches<'_> {
             for link in std::iter::successors(Some(at), |&link| self.next_equality(link, &parents))
             {
                 set.push((self.thresholds)(link));
-                nan_is_true |= self.nan_is_true.get(link).is_some_and(|&flag| flag != 0);
+                nan_is_true |= self.nan_is_true.get(link) != 0;
                 last = link;
             }
             let mut children = self.children[last].map(|child| find(&built, child));

@@ -47,7 +47,7 @@ impl List {
             None if name.ends_with("floats") => {
                 Self::of_numbers(Array::vector(attribute.floats.clone()))
             }
-            None => Self::of_numbers(Array::vector(attribute.ints.clone())),
+            None => Self::of_numbers(Array::vector(Vec::from_iter(attribute.ints().iter()))),
         };
         Ok((!list.array.is_empty()).then_some(list))
     }

@@ -11,6 +11,7 @@ use super::rows;
 use super::scores::{TRANSFORMS, both_sides, classified, labels, transform, transform_of};
 use crate::onnx::convert::node::{Item, Node};
 use crate::onnx::convert::operator::{Operator, nested, one};
+use crate::onnx::file::proto::Ints;
 use crate::onnx::file::tensor::code;
 
 const HIT_RATES: &[&str] = &["nodes_hitrates", "nodes_hitrates_as_tensor"];
@@ -74,11 +75,11 @@ fn lists<'m, const N: usize>(
     stem: &str,
     names: [&str; N],
     measure: (&str, usize),
-) -> Result<[&'m [i64]; N]> {
+) -> Result<[&'m Ints; N]> {
     ensure!(measure.1 <= MAX_FOREST_NODES, "trees are limited to {MAX_FOREST_NODES} nodes");
-    let mut lists = [&[][..]; N];
+    let mut lists = [Ints::empty(); N];
     for (list, name) in lists.iter_mut().zip(names) {
-        *list = node.ints(&format!("{stem}_{name}"))?.unwrap_or_default();
+        *list = node.long_ints(&format!("{stem}_{name}"))?.unwrap_or(Ints::empty());
         let may_be_empty = name == "missing_value_tracks_true" && list.is_empty();
         require_length(
             (&format!("{stem}_{name}"), if may_be_empty { measure.1 } else { list.len() }),
@@ -156,7 +157,7 @@ fn ensemble(b: &mut Builder, node: &Node) -> Result<Value> {
     let (mut forest, weights) =
         (builder(b.dtype(x), targets, aggregate)?, Numbers::of(node, "leaf_weights")?);
     let [ids] = lists(node, "leaf", ["targetids"], ("leaf_weights", weights.len()))?;
-    for (&id, weight) in ids.iter().zip(weights.iter()) {
+    for (id, weight) in ids.iter().zip(weights.iter()) {
         forest.leaf(&mut [(target("leaf_targetids", id, targets)?, weight)]);
     }
     let (modes, thresholds) =
@@ -183,7 +184,7 @@ fn ensemble(b: &mut Builder, node: &Node) -> Result<Value> {
     };
     let children = (0..measure.1).map(|at| {
         let child = |side: usize| {
-            reference(sides[side][at], sides[side + 1][at] != 0, &|| {
+            reference(sides[side].get(at), sides[side + 1].get(at) != 0, &|| {
                 format!("a child of node {at}")
             })
         };
@@ -228,8 +229,8 @@ fn ensemble(b: &mut Builder, node: &Node) -> Result<Value> {
 
 /// Finds a node of the older operators by its tree and its id.
 struct Directory<'a> {
-    trees: &'a [i64],
-    ids: &'a [i64],
+    trees: &'a Ints,
+    ids: &'a Ints,
     /// The nodes by tree and id.
     sorted: Vec<u32>,
     /// Where each tree starts in that order.
@@ -237,8 +238,8 @@ struct Directory<'a> {
 }
 
 impl<'a> Directory<'a> {
-    fn new(trees: &'a [i64], ids: &'a [i64]) -> Result<Self> {
-        let key = |at: &u32| (trees[*at as usize], ids[*at as usize]);
+    fn new(trees: &'a Ints, ids: &'a Ints) -> Result<Self> {
+        let key = |at: &u32| (trees.get(*at as usize), ids.get(*at as usize));
         let mut sorted = Vec::from_iter(0..ids.len() as u32);
         sorted.sort_by_key(key);
         let (mut starts, mut last) = (FxHashMap::default(), None);
@@ -253,7 +254,7 @@ impl<'a> Directory<'a> {
     }
 
     fn find(&self, tree: i64, id: i64) -> Option<usize> {
-        let key = |at: &u32| (self.trees[*at as usize], self.ids[*at as usize]);
+        let key = |at: &u32| (self.trees.get(*at as usize), self.ids.get(*at as usize));
         // A tree's ids usually count from 0.
         let guess = self.sorted.get(self.starts.get(&tree)?.wrapping_add(id as usize));
         let search = || {
@@ -271,7 +272,7 @@ fn listed_trees(
     targets: usize,
     aggregate: &str,
 ) -> Result<Forest> {
-    let modes = node.raw_texts("nodes_modes")?.iter().map(|text| {
+    let modes = node.raw_texts("nodes_modes")?.map(|text| {
         match MODES.iter().find(|(name, mode)| name.as_bytes() == text && *mode != Mode::Member) {
             Some(&(_, mode)) => Ok(mode),
             None => bail!("nodes_modes cannot hold {:?}", String::from_utf8_lossy(text)),
@@ -291,7 +292,7 @@ fn listed_trees(
     ];
     let [trees, ids, columns, nan_is_true, sides @ ..] = lists(node, "nodes", names, measure)?;
     let (directory, name) = (Directory::new(trees, ids)?, |at: usize| {
-        format!("node {} of tree {}", ids[at], trees[at])
+        format!("node {} of tree {}", ids.get(at), trees.get(at))
     });
 
     let (weights_name, ids_name) = (format!("{stem}_weights"), format!("{stem}_ids"));
@@ -300,7 +301,7 @@ fn listed_trees(
         lists(node, stem, ["treeids", "nodeids", "ids"], (&weights_name, weights.len()))?;
     // A list of votes for each node: its last vote, and the vote before each.
     let (mut last, mut before) = (vec![u32::MAX; modes.len()], Vec::with_capacity(voters.len()));
-    for (vote, (&tree, &id)) in (0..).zip(vote_trees.iter().zip(voters)) {
+    for (vote, (tree, id)) in (0..).zip(vote_trees.iter().zip(voters.iter())) {
         let Some(at) = directory.find(tree, id) else {
             bail!("a vote is from node {id} of tree {tree}, which does not exist")
         };
@@ -312,7 +313,7 @@ fn listed_trees(
         votes.clear();
         let mut vote = last[at] as usize;
         while let Some(&earlier) = before.get(vote) {
-            votes.push((target(&ids_name, voted[vote], targets)?, weights.get(vote)));
+            votes.push((target(&ids_name, voted.get(vote), targets)?, weights.get(vote)));
             vote = earlier as usize;
         }
         votes.reverse();
@@ -322,13 +323,14 @@ fn listed_trees(
             TreeNode::Split(at as u32)
         });
     }
+    drop((last, before));
 
     let (mut has_parent, mut children) =
         (vec![false; modes.len()], vec![[TreeNode::Leaf(0); 2]; modes.len()]);
     for at in (0..modes.len()).filter(|&at| modes[at] != Mode::Leaf) {
         for (child, side) in children[at].iter_mut().zip(sides) {
-            let Some(found) = directory.find(trees[at], side[at]) else {
-                bail!("{} has the child {}, which does not exist", name(at), side[at]);
+            let Some(found) = directory.find(trees.get(at), side.get(at)) else {
+                bail!("{} has the child {}, which does not exist", name(at), side.get(at));
             };
             (*child, has_parent[found]) = (nodes[found], true);
         }
@@ -336,8 +338,9 @@ fn listed_trees(
     // Trees vote in the file's order. Of several nodes with no parent, the first is the root.
     let mut pending = directory.starts;
     let roots =
-        (0..modes.len()).filter(|&at| !has_parent[at] && pending.remove(&trees[at]).is_some());
+        (0..modes.len()).filter(|&at| !has_parent[at] && pending.remove(&trees.get(at)).is_some());
     let (roots, members) = (Vec::from_iter(roots.map(|at| nodes[at])), FxHashMap::default());
+    drop((nodes, has_parent, directory.sorted));
     let thresholds = &|at| thresholds.get(at);
     Branches { modes, columns, thresholds, nan_is_true, children, members, name: &name }
         .build(forest, &roots)
@@ -370,8 +373,8 @@ fn regressor(b: &mut Builder, node: &Node) -> Result<Value> {
 fn classifier(b: &mut Builder, node: &Node) -> Result<Vec<Item>> {
     let (x, labels, name) = (input(b, node)?, labels(node)?, transform_of(node)?);
     // For two classes, exporters list the second's score as the first's, and no other.
-    let has_one_score =
-        labels.len() == 2 && node.ints("class_ids")?.unwrap_or_default().iter().all(|&id| id == 0);
+    let has_one_score = labels.len() == 2
+        && node.long_ints("class_ids")?.is_none_or(|ids| ids.iter().all(|id| id == 0));
     let targets = if has_one_score { 1 } else { labels.len() };
     let forest = listed_trees(node, "class", b.dtype(x), targets, "SUM")?;
     let mut base = Vec::from_iter(Numbers::of(node, "base_values")?.iter());
